@@ -1,0 +1,1 @@
+"""Language-model scaling and few-shot experiments in JAX."""

@@ -1,0 +1,1 @@
+"""Text sources, tokenizers, the token store and the streams read from it."""

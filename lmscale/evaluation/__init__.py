@@ -1,0 +1,1 @@
+"""In-context evaluation: tasks and prompts on one side, scoring and decoding on the other."""

@@ -1,0 +1,1 @@
+"""What a user can run. Configs become typed settings here and go no deeper."""

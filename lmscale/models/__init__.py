@@ -1,0 +1,1 @@
+"""The one transformer, described by its settings."""

@@ -1,0 +1,1 @@
+"""One module per loss: how text becomes a batch, and the loss on it."""

@@ -1,0 +1,1 @@
+"""Hardware, the device mesh, sharding rules and multi-host start-up."""

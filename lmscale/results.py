@@ -1,0 +1,109 @@
+"""What an experiment leaves on disk. Jobs write these records; tables, fits and plots read nothing else."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from etils import epath
+
+from lmscale import files
+from lmscale.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Score:
+    """One number of results.csv."""
+
+    task: str
+    shots: int | None  # None where demonstrations do not apply, as for the validation loss
+    metric: str
+    value: float
+    stderr: float | None = None
+    baseline: float | None = None  # what chance or a trivial predictor scores
+    protocol: str = ""
+    primary: bool = False  # the task's headline metric, which plots and averages use
+    items: int | None = None
+    shots_used: float | None = None  # mean number of demonstrations that fitted the context
+    synthetic: bool = False
+    records: str | None = None  # the per-item file, relative to the run's folder
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """summary.json: what one run is and how far it got."""
+
+    name: str
+    size: str  # the model's name; runs that differ only in their `variant` share it
+    status: Literal["running", "finished", "diverged", "failed"]
+    params: int  # unpadded, with embeddings
+    params_no_embedding: int
+    precision: str
+    tokens: int | None = None  # None for an imported checkpoint
+    flops: float | None = None
+    seed: int | None = None
+    variant: Mapping[str, Any] = field(default_factory=dict)  # swept settings, by dotted name
+    reason: str = ""  # why it diverged or failed
+    scores: tuple[Score, ...] = ()
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """experiment.json: how to reproduce a workdir, and what its report should say."""
+
+    job: str
+    command: str
+    runs: tuple[str, ...] = ()  # as planned; those not yet started have no folder
+    notes: tuple[str, ...] = ()
+    report: Mapping[str, Any] = field(default_factory=dict)  # the report's settings
+
+
+def write_versioned(path: epath.Path, content: Mapping[str, Any]) -> None:
+    files.write_json(path, {"format": FORMAT_VERSION, **content})
+
+
+def read_versioned(path: epath.Path) -> dict[str, Any]:
+    content = files.read_json(path)
+    version = content.pop("format", None) if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise UserError(f"{path} was not written by lmscale: it has no format version.")
+    if version > FORMAT_VERSION:
+        raise UserError(f"{path} has format {version}; this lmscale reads up to {FORMAT_VERSION}. Upgrade it.")
+    return content
+
+
+def write_summary(folder: epath.Path, summary: RunSummary) -> None:
+    write_versioned(folder / "summary.json", dataclasses.asdict(summary))
+
+
+def read_summary(folder: epath.Path) -> RunSummary | None:
+    if not (folder / "summary.json").exists():
+        return None
+    content = read_versioned(folder / "summary.json")
+    return RunSummary(**{**content, "scores": tuple(Score(**score) for score in content["scores"])})
+
+
+def read_summaries(workdir: epath.Path) -> list[RunSummary]:
+    """Every run in the workdir, smallest first."""
+    summaries = filter(None, (read_summary(path.parent) for path in workdir.glob("*/summary.json")))
+    return sorted(summaries, key=lambda run: (run.params, run.tokens or 0, run.name))
+
+
+def write_experiment(workdir: epath.Path, experiment: Experiment) -> None:
+    write_versioned(workdir / "experiment.json", dataclasses.asdict(experiment))
+
+
+def read_experiment(workdir: epath.Path) -> Experiment | None:
+    if not (workdir / "experiment.json").exists():
+        return None
+    content = read_versioned(workdir / "experiment.json")
+    return Experiment(**{**content, "runs": tuple(content["runs"]), "notes": tuple(content["notes"])})
+
+
+def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
+    """metrics.jsonl, without a last line that is still being written or that a crash cut short."""
+    path = folder / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []

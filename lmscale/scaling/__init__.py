@@ -1,0 +1,1 @@
+"""Parameter and FLOP accounting, scaling laws and forecasts."""
