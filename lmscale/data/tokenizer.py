@@ -1,0 +1,297 @@
+"""Text to token ids and back: bytes, SentencePiece and Hugging Face tokenizers behind one interface."""
+
+import abc
+import functools
+import io
+import json
+import logging
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import sentencepiece
+import tokenizers
+from etils import epath
+
+from lmscale import files, results
+from lmscale.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+DESCRIPTION_FILE = "lmscale_tokenizer.json"
+SPACE_MARK = "\u2581"  # how SentencePiece writes a space
+SENTENCE_CHARS = 1024  # SentencePiece's trainer skips longer inputs, so texts are cut to this
+
+
+class Tokenizer(abc.ABC):
+    vocab_size: int
+    end_id: int | None  # end of text, which also separates documents and starts a sequence
+
+    @abc.abstractmethod
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Uses all cores and adds no special tokens."""
+
+    def encode_documents(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """For a corpus: text that spells a special token stays text."""
+        return [np.array(ids, np.int32) for ids in self.encode(texts)]
+
+    @abc.abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """Drops special tokens and cleans nothing up."""
+
+    @property
+    @abc.abstractmethod
+    def byte_lengths(self) -> np.ndarray:
+        """UTF-8 bytes of text per id, for bits per byte. Special tokens have none."""
+
+    @property
+    @abc.abstractmethod
+    def fingerprint(self) -> str: ...
+
+    @abc.abstractmethod
+    def save(self, folder: epath.Path) -> None: ...
+
+
+class ByteTokenizer(Tokenizer):
+    vocab_size = 257
+    end_id = 256
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [list(text.encode()) for text in texts]
+
+    def encode_documents(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(int(token) for token in ids if token < 256).decode(errors="replace")
+
+    @functools.cached_property
+    def byte_lengths(self) -> np.ndarray:
+        return np.array([1] * 256 + [0], np.int32)
+
+    @property
+    def fingerprint(self) -> str:
+        return files.fingerprint("bytes")
+
+    def save(self, folder: epath.Path) -> None:
+        results.write_versioned(epath.Path(folder) / DESCRIPTION_FILE, {"kind": "bytes"})
+
+
+class SentencePieceTokenizer(Tokenizer):
+    def __init__(self, model_proto: bytes) -> None:
+        self.model_proto = model_proto
+        self._model = sentencepiece.SentencePieceProcessor(model_proto=model_proto)
+        self.vocab_size = self._model.vocab_size()
+        self.end_id = self._model.eos_id()
+        self._space_mark_ids = [self._model.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int) -> "SentencePieceTokenizer":
+        """Lossless BPE. All of `texts` is held in memory, so pass a sample."""
+        # The trainer skips any sentence that holds U+2585, its own mark for an unknown character.
+        parts = (part for text in texts for part in text.split("\u2585"))
+        sentences = [
+            part[i : i + SENTENCE_CHARS] for part in parts for i in range(0, len(part), SENTENCE_CHARS)
+        ]
+        if not any(sentence.strip() for sentence in sentences):
+            raise UserError("There is no text to train a tokenizer on. Check data.source.")
+        model = io.BytesIO()
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=iter(sentences),
+                model_writer=model,
+                model_type="bpe",
+                vocab_size=vocab_size,
+                hard_vocab_limit=False,
+                normalization_rule_name="identity",
+                remove_extra_whitespaces=False,
+                add_dummy_prefix=False,
+                byte_fallback=True,
+                allow_whitespace_only_pieces=True,
+                max_sentence_length=4 * SENTENCE_CHARS,
+                bos_id=-1,
+                eos_id=1,
+                eos_piece="<|endoftext|>",
+                minloglevel=2,
+            )
+        except (RuntimeError, ValueError) as error:
+            needed = re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error))
+            if not needed:
+                raise
+            raise UserError(
+                f"data.vocab_size={vocab_size} is too small: the bytes and this corpus's characters alone take "
+                f"{needed[1]} pieces. Raise it, or set data.tokenizer=bytes."
+            ) from error
+        tokenizer = cls(model.getvalue())
+        if tokenizer.vocab_size < vocab_size:
+            logger.warning(
+                "The corpus yields only %d of the %d pieces asked for.", tokenizer.vocab_size, vocab_size
+            )
+        return tokenizer
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        # A literal space mark would decode as a space, so it is spelt in bytes.
+        split_texts = [text.split(SPACE_MARK) for text in texts]
+        parts = [part for split in split_texts for part in split]
+        encoded = iter(self._model.encode(parts, num_threads=os.cpu_count()) if parts else [])
+        rows = []
+        for split in split_texts:
+            ids = next(encoded)
+            for _ in split[1:]:
+                ids += self._space_mark_ids + next(encoded)
+            rows.append(ids)
+        return rows
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._model.decode([int(token) for token in ids if token != self._model.unk_id()])
+
+    @functools.cached_property
+    def byte_lengths(self) -> np.ndarray:
+        def length(token: int) -> int:
+            if self._model.is_control(token) or self._model.is_unknown(token):
+                return 0
+            piece = self._model.id_to_piece(token)
+            return 1 if self._model.is_byte(token) else len(piece.replace(SPACE_MARK, " ").encode())
+
+        return np.array([length(token) for token in range(self.vocab_size)], np.int32)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        # Not of the model file, which also records how the trainer was called.
+        return files.fingerprint(
+            [(self._model.id_to_piece(i), self._model.get_score(i)) for i in range(self.vocab_size)]
+        )
+
+    def save(self, folder: epath.Path) -> None:
+        files.write_atomically(epath.Path(folder) / "tokenizer.model", self.model_proto)
+        results.write_versioned(epath.Path(folder) / DESCRIPTION_FILE, {"kind": "sentencepiece"})
+
+
+class HubTokenizer(Tokenizer):
+    def __init__(self, backend: tokenizers.Tokenizer, end_id: int | None) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self.backend = backend
+        self.end_id = end_id
+        self.vocab_size = max(backend.get_vocab().values()) + 1
+
+    @classmethod
+    def from_pretrained(cls, name_or_folder: epath.PathLike) -> "HubTokenizer":
+        folder = _pretrained_folder(os.fspath(name_or_folder))
+        backend = _read_backend(folder / "tokenizer.json")
+        config: dict[str, Any] = {}
+        for name in ("config.json", "special_tokens_map.json", "tokenizer_config.json"):
+            if (folder / name).exists():
+                config |= files.read_json(folder / name)
+        for key in ("eos_token", "eos_token_id", "bos_token", "bos_token_id"):
+            token = config.get(key)
+            token = token[0] if isinstance(token, list) and token else token
+            token = token.get("content") if isinstance(token, dict) else token
+            token = backend.token_to_id(token) if isinstance(token, str) else token
+            if isinstance(token, int) and token >= 0 and backend.id_to_token(token) is not None:
+                return cls(backend, token)
+        return cls(backend, None)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [row.ids for row in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def encode_documents(self, texts: Sequence[str]) -> list[np.ndarray]:
+        rows = self._literal_backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [np.array(row.ids, np.int32) for row in rows]
+
+    @functools.cached_property
+    def _literal_backend(self) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.encode_special_tokens = True
+        return backend
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(
+            [int(token) for token in ids if token != self.end_id], skip_special_tokens=True
+        )
+
+    @functools.cached_property
+    def byte_lengths(self) -> np.ndarray:
+        description = json.loads(self.backend.to_str())
+        model = description["model"]
+        byte_level = '"ByteLevel"' in json.dumps([description["pre_tokenizer"], description["decoder"]])
+        prefix, suffix = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
+
+        def length(piece: str) -> int:
+            if byte_level:
+                return len(piece)  # one character stands for each byte
+            if model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", piece):
+                return 1
+            if suffix:
+                piece = piece.replace(suffix, " ")
+            if prefix:
+                piece = piece.removeprefix(prefix) if piece.startswith(prefix) else " " + piece
+            return len(piece.replace(SPACE_MARK, " ").encode())
+
+        lengths = np.zeros(self.vocab_size, np.int32)
+        for piece, token in self.backend.get_vocab(with_added_tokens=False).items():
+            lengths[token] = length(piece)
+        for added in description["added_tokens"]:
+            lengths[added["id"]] = 0 if added["special"] else len(added["content"].encode())
+        if self.end_id is not None:
+            lengths[self.end_id] = 0
+        return lengths
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return files.fingerprint([json.loads(self.backend.to_str()), self.end_id])
+
+    def save(self, folder: epath.Path) -> None:
+        files.write_atomically(epath.Path(folder) / "tokenizer.json", self.backend.to_str())
+        results.write_versioned(epath.Path(folder) / DESCRIPTION_FILE, {"kind": "hub", "end_id": self.end_id})
+
+
+def _read_backend(path: epath.Path) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_buffer(path.read_bytes())
+    except (FileNotFoundError, ValueError) as error:
+        raise UserError(f"Cannot read a Hugging Face tokenizer from {path}: {error}") from error
+
+
+def _pretrained_folder(name: str) -> epath.Path:
+    if epath.Path(name).expanduser().is_dir():
+        return epath.Path(name).expanduser()
+    import huggingface_hub
+
+    wanted = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"]
+    try:
+        return epath.Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"The tokenizer {name!r} is neither a folder nor a model that the Hugging Face hub can supply "
+            f"({type(error).__name__}). Use bytes, sentencepiece, a run's folder or a hub name."
+        ) from error
+
+
+def load_tokenizer(folder: epath.PathLike) -> Tokenizer:
+    """Reads what `Tokenizer.save` wrote."""
+    folder = epath.Path(folder)
+    if not (folder / DESCRIPTION_FILE).exists():
+        raise UserError(f"{folder} holds no lmscale tokenizer: {DESCRIPTION_FILE} is missing.")
+    description = results.read_versioned(folder / DESCRIPTION_FILE)
+    if description["kind"] == "bytes":
+        return ByteTokenizer()
+    if description["kind"] == "hub":
+        return HubTokenizer(_read_backend(folder / "tokenizer.json"), description["end_id"])
+    try:
+        return SentencePieceTokenizer((folder / "tokenizer.model").read_bytes())
+    except (FileNotFoundError, RuntimeError, ValueError) as error:
+        raise UserError(f"{folder / 'tokenizer.model'} is missing or damaged. Restore it.") from error
+
+
+def find_tokenizer(name: str) -> Tokenizer:
+    """`bytes`, a run's folder, a Hugging Face folder or a hub name."""
+    if name == "bytes":
+        return ByteTokenizer()
+    root = epath.Path(name).expanduser()
+    for folder in (root, root / "tokenizer"):
+        if (folder / DESCRIPTION_FILE).exists():
+            return load_tokenizer(folder)
+    return HubTokenizer.from_pretrained(name)
