@@ -1,0 +1,123 @@
+"""Attention: one description of who may see whom, and the fastest kernel that can honour it."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from lmscale.models import flash
+from lmscale.models.layers import dropout
+from lmscale.models.settings import Execution
+
+# XLA attention takes this many queries at a time and skips the keys that none of them may see.
+QUERY_BLOCK = 256
+
+
+@struct.dataclass
+class Visibility:
+    """A query sees a key only if every condition that is set allows it."""
+
+    causal: bool = struct.field(pytree_node=False, default=True)  # no key later in the row
+    window: int | None = struct.field(pytree_node=False, default=None)  # the latest positions, own included
+    segments: Int[Array, "batch length"] | None = None  # runs of equal ids: documents, or padding
+    mask: Bool[Array, "batch queries keys"] | None = None  # anything else, such as a prefix tree
+    positions: Int[Array, "batch length"] | None = None  # with `mask`, what `window` measures
+
+    def allowed(self, queries: slice, keys: slice) -> Bool[Array, "#batch queries keys"]:
+        distance = (jnp.arange(queries.start, queries.stop)[:, None] - jnp.arange(keys.start, keys.stop))[
+            None
+        ]
+        allowed = distance >= 0 if self.causal else jnp.ones_like(distance, bool)
+        if self.mask is not None:
+            allowed &= self.mask[:, queries, keys]
+            if self.positions is not None:
+                distance = self.positions[:, queries, None] - self.positions[:, None, keys]
+        if self.window:
+            allowed &= jnp.abs(distance) < self.window
+        if self.segments is not None:
+            allowed &= self.segments[:, queries, None] == self.segments[:, None, keys]
+        return allowed
+
+
+def flash_obstacle(
+    execution: Execution, length: int, head_dim: int, *, isolated: bool = False, dropout_rate: float = 0
+) -> str | None:
+    """Why causal self-attention of this kind cannot use the platform's flash kernel; None if it can."""
+    if execution.platform == "cpu":
+        return "there is no flash kernel for the CPU"
+    if dropout_rate:
+        return "model.attention_dropout is set"
+    if execution.platform != "gpu":
+        return f"splash needs a length that is a multiple of 128, not {length}" if length % 128 else None
+    if execution.precision != "bfloat16":
+        return "cuDNN attention needs bfloat16"
+    if head_dim % 8 or head_dim > 128:
+        return f"cuDNN attention needs heads of at most 128 and a multiple of 8, not {head_dim}"
+    if isolated and not execution.packed_attention:
+        return "cuDNN isolates documents only on Hopper and later GPUs"
+    return None
+
+
+def attend(
+    query: Float[Array, "batch queries heads dim"],
+    key: Float[Array, "batch keys kv_heads dim"],
+    value: Float[Array, "batch keys kv_heads dim"],
+    visibility: Visibility,
+    execution: Execution,
+    dropout_rate: float = 0,
+    dropout_key: Array | None = None,
+) -> Float[Array, "batch queries heads dim"]:
+    """Queries arrive already scaled."""
+    _, length, _, head_dim = query.shape
+    dropout_rate = 0 if dropout_key is None else dropout_rate
+    isolated = visibility.segments is not None
+    if (
+        visibility.mask is not None
+        or key.shape[1] != length
+        or (visibility.window and not visibility.causal)
+        or flash_obstacle(execution, length, head_dim, isolated=isolated, dropout_rate=dropout_rate)
+    ):
+        return xla_attention(query, key, value, visibility, dropout_rate, dropout_key)
+    interpret = execution.platform == "tpu-interpreter"
+    kernel = (
+        flash.cudnn if execution.platform == "gpu" else functools.partial(flash.splash, interpret=interpret)
+    )
+    window = visibility.window if visibility.window and visibility.window < length else None
+    return flash.on_each_shard(
+        functools.partial(kernel, causal=visibility.causal, window=window),
+        query,
+        key,
+        value,
+        visibility.segments,
+    )
+
+
+def xla_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    visibility: Visibility,
+    dropout_rate: float = 0,
+    dropout_key: Array | None = None,
+) -> Array:
+    length, heads = query.shape[1:3]
+    key, value = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (key, value))
+    query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
+    blocks = []
+    for start in range(0, length, QUERY_BLOCK):
+        queries = slice(start, min(start + QUERY_BLOCK, length))
+        banded = visibility.window if visibility.mask is None else None
+        keys = slice(
+            max(0, start - banded + 1) if banded else 0, queries.stop if visibility.causal else key.shape[2]
+        )
+        scores = jnp.einsum(
+            "bhqd,bhkd->bhqk", query[:, :, queries], key[:, :, keys], preferred_element_type="float32"
+        )
+        # Finite, so that a query which sees nothing gives rubbish that is ignored, not NaN.
+        weights = jax.nn.softmax(jnp.where(visibility.allowed(queries, keys)[:, None], scores, -1e30))
+        block_key = None if dropout_key is None else jax.random.fold_in(dropout_key, start)
+        weights = dropout(weights.astype(value.dtype), dropout_rate, block_key)
+        blocks.append(jnp.einsum("bhqk,bhkd->bhqd", weights, value[:, :, keys]))
+    return jnp.concatenate(blocks, axis=2).swapaxes(1, 2)

@@ -1,0 +1,103 @@
+"""The small parts of a block. Weights are float32 and are cast to the input's type where they are used."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jaxtyping import Array, Float, Int
+
+from lmscale.models.settings import ModelSettings
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "relu": jax.nn.relu,
+    "relu_squared": lambda x: jnp.square(jax.nn.relu(x)),
+    "silu": jax.nn.silu,
+}
+
+
+class Named(nn.Partitioned):
+    """A parameter with logical axis names. Unlike Flax's box, opening it places nothing on a mesh."""
+
+    def unbox(self, apply_constraint: bool = False) -> Array:
+        return self.value
+
+
+def weight(
+    module: nn.Module,
+    name: str,
+    shape: tuple[int, ...],
+    axes: tuple[str | None, ...],
+    std: float,
+    mean: float = 0,
+) -> Array:
+    def draw() -> Named:
+        value = jnp.full(shape, mean, jnp.float32)
+        return Named(
+            value + std * jax.random.normal(module.make_rng("params"), shape) if std else value, axes
+        )
+
+    return module.variable("params", name, draw).value
+
+
+def matrix_std(model: ModelSettings, fan_in: int, residual_output: bool) -> float:
+    if model.init == "zero_outputs":
+        return 0.0 if residual_output else fan_in**-0.5
+    depth = 2 * model.layers if residual_output and model.init == "gpt2" else 1
+    return 0.02 / (depth * model.mup_ratio) ** 0.5
+
+
+class Projection(nn.Module):
+    model: ModelSettings
+    features: int
+    axes: tuple[str, str]
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
+        std = matrix_std(self.model, x.shape[-1], residual_output=self.axes[1] == "embed")
+        kernel = weight(self, "kernel", (x.shape[-1], self.features), self.axes, std)
+        y = x @ kernel.astype(x.dtype)
+        if self.model.bias:
+            y += weight(self, "bias", (self.features,), self.axes[1:], 0).astype(x.dtype)
+        return y
+
+
+class Norm(nn.Module):
+    kind: str
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        y = x.astype(jnp.float32)
+        if self.kind == "layer":
+            y -= y.mean(-1, keepdims=True)
+        y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon)
+        y *= weight(self, "scale", x.shape[-1:], (None,), 0, mean=1)
+        if self.kind == "layer":
+            y += weight(self, "bias", x.shape[-1:], (None,), 0)
+        return y.astype(x.dtype)
+
+
+def rotary_angles(model: ModelSettings, positions: Int[Array, "batch length"]) -> tuple[Array, Array]:
+    """Cosines and sines, shaped to multiply (batch, length, heads, rotary_dim / 2)."""
+    frequencies = 1 / model.rotary_base ** (jnp.arange(0, model.rotary_dim, 2) / model.rotary_dim)
+    angles = positions[:, :, None, None] * frequencies
+    # Without the barrier XLA recomputes the trigonometry for every head of every layer.
+    return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+
+
+def rotate(x: Float[Array, "batch length heads dim"], cos: Array, sin: Array) -> Array:
+    """Pairs value i with value i + rotary_dim / 2, as GPT-NeoX and Llama do."""
+    half = cos.shape[-1]
+    first, second, rest = jnp.split(x, (half, 2 * half), axis=-1)
+    turned = first * cos - second * sin, second * cos + first * sin
+    return jnp.concatenate([*(part.astype(x.dtype) for part in turned), rest], axis=-1)
+
+
+def dropout(x: Array, rate: float, key: Array | None) -> Array:
+    if key is None or not rate:
+        return x
+    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)

@@ -1,0 +1,127 @@
+"""What a transformer is (`ModelSettings`), and how it is computed (`Execution`)."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from lmscale.errors import UserError, require_positive
+
+# Matrix units on every accelerator work in tiles of this many rows.
+VOCAB_MULTIPLE = 128
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """The defaults are GPT-2's."""
+
+    layers: Annotated[int, "Transformer blocks."] = 12
+    width: Annotated[int, "Size of the residual stream."] = 768
+    heads: Annotated[int | None, "Attention heads; by default one per `head_width` of the width."] = None
+    head_width: Annotated[int, "Widest head to aim for when `heads` is not given."] = 64
+    kv_heads: Annotated[int | None, "Key and value heads, if fewer than `heads`."] = None
+    mlp_width: Annotated[int | None, "Feed-forward size; four times the width by default."] = None
+    context: Annotated[int, "Most tokens that the model sees at once."] = 1024
+    vocab_size: Annotated[int | None, "Embedding rows; the tokenizer's size by default."] = None
+    positions: Annotated[Literal["learned", "rotary"], "How the model knows a token's place."] = "learned"
+    rotary_base: Annotated[float, "Longest rotary wavelength, over 2π."] = 10_000.0
+    rotary_fraction: Annotated[float, "Share of each head that is rotated."] = 1.0
+    window: Annotated[int | None, "If set, every second layer sees only this many latest tokens."] = None
+    norm: Annotated[Literal["layer", "rms"], "LayerNorm or RMSNorm."] = "layer"
+    norm_epsilon: Annotated[float, "Added to the variance in every norm."] = 1e-5
+    post_norm: Annotated[bool, "Normalise after each residual sum, with no final norm."] = False
+    parallel_block: Annotated[bool, "Attention and feed-forward read the same input."] = False
+    qk_norm: Annotated[bool, "RMS-normalise each head's queries and keys."] = False
+    activation: Annotated[
+        Literal["gelu_tanh", "gelu", "relu", "relu_squared", "silu"], "The feed-forward non-linearity."
+    ] = "gelu_tanh"
+    gated: Annotated[bool, "Multiply the activation by a second projection, as in SwiGLU."] = False
+    bias: Annotated[bool, "Biases in the blocks' projections."] = True
+    tied: Annotated[bool, "The output layer is the token embedding."] = True
+    dropout: Annotated[float, "Dropout on embeddings and residual branches."] = 0.0
+    attention_dropout: Annotated[float, "Dropout on attention weights; rules out the flash kernels."] = 0.0
+    init: Annotated[
+        Literal["gpt1", "gpt2", "zero_outputs"],
+        "N(0, 0.02); the same with residual outputs over √(2·layers); or fan-in with zero outputs.",
+    ] = "gpt2"
+    mup_base_width: Annotated[
+        int | None, "Use µP: the width at which the learning rate and initialisation apply unscaled."
+    ] = None
+
+    def __post_init__(self) -> None:
+        require_positive(
+            "model",
+            self,
+            "layers width heads head_width kv_heads mlp_width context vocab_size window mup_base_width "
+            "rotary_base norm_epsilon",
+        )
+        if self.width % self.num_heads:
+            raise UserError(f"model.width ({self.width}) must be a multiple of model.heads ({self.heads}).")
+        if self.num_heads % self.num_kv_heads:
+            raise UserError(f"model.kv_heads ({self.kv_heads}) must divide the {self.num_heads} heads.")
+        if self.positions == "rotary" and (self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim):
+            raise UserError(
+                f"Rotary positions turn pairs of values, but model.rotary_fraction={self.rotary_fraction} "
+                f"of a head of {self.head_dim} is {self.rotary_dim}."
+            )
+        if not (0 <= self.dropout < 1 and 0 <= self.attention_dropout < 1):
+            raise UserError("model.dropout and model.attention_dropout must be at least 0 and below 1.")
+        if self.post_norm and self.parallel_block:
+            raise UserError("model.post_norm and model.parallel_block cannot be combined.")
+        if self.tied and self.init == "zero_outputs":
+            raise UserError("model.init=zero_outputs would zero a tied embedding: set model.tied=False.")
+
+    @property
+    def num_heads(self) -> int:
+        if self.heads:
+            return self.heads
+        fewest = -(-self.width // self.head_width)
+        return next(heads for heads in range(fewest, self.width + 1) if self.width % heads == 0)
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.kv_heads or self.num_heads
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.num_heads
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.rotary_fraction)
+
+    @property
+    def mlp_dim(self) -> int:
+        return self.mlp_width or 4 * self.width
+
+    @property
+    def vocab(self) -> int:
+        if self.vocab_size is None:
+            raise UserError("model.vocab_size is not known before there is a tokenizer; set it.")
+        return self.vocab_size
+
+    @property
+    def padded_vocab(self) -> int:
+        return -(-self.vocab // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+
+    @property
+    def mup_ratio(self) -> float:
+        """How many times wider than µP's base the model is; 1 without µP."""
+        return self.width / self.mup_base_width if self.mup_base_width else 1.0
+
+    @property
+    def attention_scale(self) -> float:
+        # µP wants 1/d; the constant makes the two rules agree for the usual head of 64.
+        return 8 / self.head_dim if self.mup_base_width else self.head_dim**-0.5
+
+    def window_of(self, layer: int) -> int | None:
+        return self.window if layer % 2 else None
+
+
+@dataclass(frozen=True)
+class Execution:
+    """Choices that change speed, memory and rounding, but neither the mathematics nor the parameter tree."""
+
+    platform: str = "cpu"  # "cpu", "gpu", "tpu", or "tpu-interpreter" to run the TPU kernel anywhere
+    precision: Literal["float32", "bfloat16"] = "float32"
+    scan: bool = False
+    remat: Literal["none", "matmuls", "full"] = "none"  # "matmuls" keeps their outputs and redoes the rest
+    packed_attention: bool = True  # cuDNN's packed layout needs Hopper or later
