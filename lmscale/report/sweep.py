@@ -1,0 +1,121 @@
+"""A workdir's runs, and which of them may share a line or a fit."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from etils import epath
+
+from lmscale import results
+from lmscale.errors import UserError
+from lmscale.report import notation
+from lmscale.report.settings import ReportSettings
+from lmscale.results import Experiment, RunSummary, Score
+from lmscale.scaling import points
+
+Item = TypeVar("Item")
+Key = TypeVar("Key")
+
+BUDGETS = ("train.tokens", "train.steps", "train.flops")  # swept settings that only set a run's length
+
+
+@dataclass(frozen=True)
+class Sweep:
+    workdir: epath.Path
+    experiment: Experiment
+    settings: ReportSettings
+    runs: list[RunSummary]  # smallest first
+    metrics: dict[str, list[dict[str, Any]]]  # by run, for those that are running or finished
+    from_table: bool  # the runs are rows of someone's table, counted in their own way
+
+    @property
+    def finished(self) -> list[RunSummary]:
+        return [run for run in self.runs if run.status == "finished"]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {run.size: run.params for run in self.runs}
+
+
+def read_sweep(workdir: epath.Path) -> Sweep:
+    experiment, rows = results.read_experiment(workdir), points.read_rows(workdir)
+    runs = [_as_run(row) for row in sorted(rows, key=lambda row: row.params)] or results.read_summaries(
+        workdir
+    )
+    if experiment is None and not runs:
+        raise UserError(f"{workdir} holds no experiment. Give --workdir the folder that a run wrote.")
+    experiment = experiment or Experiment(job="", command="")
+    healthy = [] if rows else [run.name for run in runs if run.status in ("running", "finished")]
+    metrics = {name: results.read_metrics(workdir / name) for name in healthy}
+    return Sweep(
+        workdir, experiment, ReportSettings.from_stored(experiment.report), runs, metrics, bool(rows)
+    )
+
+
+def _as_run(row: points.TableRow) -> RunSummary:
+    return RunSummary(
+        name=row.name,
+        size=notation.count(row.params),
+        status="finished",
+        params=round(row.params),
+        params_no_embedding=round(row.params),
+        precision="",
+        tokens=round(row.tokens),
+        flops=row.flops,
+        variant={"group": row.group} if row.group else {},
+        scores=(Score("validation", None, "val_loss", row.loss),),
+    )
+
+
+def final_loss(run: RunSummary) -> float | None:
+    """The validation loss, where there is one that a log axis and a law can take."""
+    losses = (s.value for s in run.scores if s.task == "validation" and s.metric == "val_loss")
+    return next((loss for loss in losses if is_finite(loss) and loss > 0), None)
+
+
+def is_finite(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)
+
+
+def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def describe_variant(run: RunSummary, ignore: Collection[str] = ()) -> str:
+    """The swept settings in words. Values keep every digit, since runs are grouped by this text."""
+    return ", ".join(f"{k} = {_exact(v)}" for k, v in sorted(run.variant.items()) if k not in ignore)
+
+
+def _exact(value: Any) -> str:
+    is_short = is_number(value) and float(f"{value:g}") == value
+    return f"{value:g}".replace("e+0", "e").replace("e+", "e") if is_short else str(value)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def split(runs: Sequence[RunSummary], pooling: Collection[str] = ()) -> dict[str, list[RunSummary]]:
+    """Groups of runs that differ only in size, seed and the settings in `pooling`, by their description."""
+    ignore = {"seed", *pooling}
+
+    def order(run: RunSummary) -> list[tuple[str, float, str]]:
+        kept = sorted((k, v) for k, v in run.variant.items() if k not in ignore)
+        return [(k, v if is_number(v) else 0, str(v)) for k, v in kept]
+
+    return group_by(sorted(runs, key=order), lambda run: describe_variant(run, ignore))
+
+
+def families(runs: Sequence[RunSummary]) -> dict[str, list[RunSummary]]:
+    """Runs that one scaling law can describe."""
+    return split(runs, pooling=BUDGETS)
+
+
+def ladders(runs: Sequence[RunSummary]) -> dict[str, list[RunSummary]]:
+    """Runs that one line against size can join. Each size may have a budget of its own, but only one."""
+    budgets = {(run.size, *(run.variant.get(name) for name in BUDGETS)) for run in runs}
+    return families(runs) if len(budgets) == len({run.size for run in runs}) else split(runs)
