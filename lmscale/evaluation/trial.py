@@ -1,0 +1,110 @@
+"""One task at one number of shots and one seed: its prompts, its per-item records, and their file."""
+
+import dataclasses
+import functools
+import gzip
+import hashlib
+import itertools
+import json
+import pathlib
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from etils import epath
+
+from lmscale import files
+from lmscale.evaluation.interface import LanguageModel
+from lmscale.evaluation.methods import Perplexity
+from lmscale.evaluation.prompts import Draft, Fitted, Pool, fit
+from lmscale.evaluation.task import Form, Item, Record
+
+CHUNK = 2000  # items per model call: enough to share prefixes, few enough to bound memory
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    task: str
+    form: Form
+    items: Sequence[Item]
+    pool: Pool
+    shots: int
+    seed: int
+    fixed: bool
+    spare: bool  # see Data.draws_spare
+    drop: bool  # see prompts.fit
+
+    def drafts(self) -> Iterator[Draft]:
+        drawn = self.pool.draw(self.items, self.shots, self.seed, self.fixed, self.spare)
+        return (Draft(self.form, item, shown) for item, shown in zip(self.items, drawn, strict=True))
+
+    def chunks(self, model: LanguageModel | None) -> Iterator[list[Fitted]]:
+        """The prompts, fitted to the model's context if there is a model."""
+        drafts = self.drafts()
+        while chunk := list(itertools.islice(drafts, CHUNK)):
+            if model is None or isinstance(self.form.method, Perplexity):
+                yield [Fitted(draft.prompt(), self.shots, truncated=False) for draft in chunk]
+            else:
+                yield fit(model, chunk, self.drop)
+
+    def records(self, model: LanguageModel) -> Iterator[Record]:
+        numbers = itertools.count()
+        for chunk in self.chunks(model):
+            results = self.form.method.run(model, [fitted.prompt for fitted in chunk])
+            for fitted, result in zip(chunk, results, strict=True):
+                yield self._record(next(numbers), fitted, result)
+
+    def _record(self, number: int, fitted: Fitted, result: Record) -> Record:
+        item, measures = fitted.prompt.item, result.pop("measures")
+        combined = {metric.name: metric.combine for metric in self.form.method.metrics if metric.combine}
+        return {
+            "item": number,
+            "prompt": fitted.prompt.prefix + item.question,
+            **({} if item.ending is None else {"ending": item.ending}),
+            "shots_used": fitted.shots_used,
+            "truncated": fitted.truncated,
+            **result,
+            "answers": list(item.answers),
+            "metrics": measures
+            | {name: combine(np.array(measures[name])) for name, combine in combined.items()},
+            "counts": {name: measures[name] for name in combined},
+        }
+
+    def file_name(self, model_fingerprint: str) -> str:
+        """Holds a fingerprint of all that the records depend on, so a file of this name is never stale."""
+        key = files.fingerprint([model_fingerprint, _code_fingerprint(), self._fingerprint])
+        return f"evals/{self.task}-{self.shots}shot-seed{self.seed}-{key}.jsonl.gz"
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        digest = hashlib.sha256(repr((self.form.method, self.form.separator, self.drop)).encode())
+        for draft in self.drafts():
+            digest.update(json.dumps([draft.prompt().prefix, dataclasses.astuple(draft.item)]).encode())
+        return digest.hexdigest()
+
+
+@functools.cache
+def _code_fingerprint() -> str:
+    """A corrected metric or scorer must not inherit the numbers of the faulty one."""
+    sources = sorted(pathlib.Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+
+
+def saving(records: Iterable[Record], path: epath.Path) -> Iterator[Record]:
+    """Passes the records on. The file appears only once it holds them all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as raw, gzip.GzipFile("", "wb", 6, raw, mtime=0) as stream:
+            for record in records:
+                stream.write(json.dumps(record).encode() + b"\n")
+                yield record
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_records(path: epath.Path) -> Iterator[Record]:
+    with path.open("rb") as raw, gzip.open(raw) as stream:
+        yield from map(json.loads, stream)
