@@ -1,0 +1,155 @@
+"""A tokenized corpus, and the rows that training and validation read from it."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from etils import epath
+
+from lmscale import files
+from lmscale.data import order, sources
+from lmscale.data.build import build, describe_dropped
+from lmscale.data.settings import CleaningSettings, DataSettings
+from lmscale.data.store import Stream, cached, read_stream
+from lmscale.data.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
+from lmscale.errors import UserError
+
+__all__ = ["CleaningSettings", "Corpus", "CorpusSource", "DataSettings", "check_source", "prepare_corpus"]
+
+logger = logging.getLogger(__name__)
+
+BUILD_VERSION = 1  # raise it whenever the same input would give other tokens
+PADDING = -1
+
+
+@dataclass(frozen=True)
+class CorpusSource:
+    name: str
+    weight: float  # its share of the training rows
+    train_tokens: int
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    """A row is a window of `length + 1` tokens. Neighbours share one token, so each is a target once."""
+
+    tokenizer: Tokenizer
+    fingerprint: str  # of the tokens and weights, wherever they came from
+    sources: tuple[CorpusSource, ...]
+    train: tuple[Stream, ...]  # one a source
+    validation: tuple[Stream, ...]  # one a source, or just data.validation_source
+
+    @property
+    def train_tokens(self) -> int:
+        return sum(source.train_tokens for source in self.sources)
+
+    @property
+    def validation_tokens(self) -> int:
+        return sum(len(stream.tokens) for stream in self.validation)
+
+    def epochs(self, tokens: int) -> float:
+        """Passes over the most repeated source after training on that many tokens."""
+        return max(tokens * source.weight / source.train_tokens for source in self.sources)
+
+    def remainder(self, length: int) -> int:
+        """Training tokens that are never a target, because they do not fill a last row."""
+        return sum((source.train_tokens - 1) % length for source in self.sources)
+
+    def check_fits(self, length: int, vocab_size: int | None = None) -> None:
+        """Refuses a model whose rows are longer than a source or whose vocabulary lacks some of the ids."""
+        if vocab_size is not None and vocab_size < self.tokenizer.vocab_size:
+            raise UserError(
+                f"The tokenizer has {self.tokenizer.vocab_size:,} pieces but the model only {vocab_size:,}. "
+                "Raise the model's vocabulary, or use a smaller tokenizer."
+            )
+        for source in self.sources:
+            if source.train_tokens <= length:
+                raise UserError(
+                    f"The source {source.name!r} has {source.train_tokens:,} training tokens, but one row takes "
+                    f"{length + 1:,}. Add text, or shorten the context."
+                )
+
+    def train_rows(self, seed: int, length: int, rows: np.ndarray) -> np.ndarray:
+        """int32 (len(rows), length + 1). A pure function of the seed, the length and each row's number."""
+        self.check_fits(length)
+        which, draws = order.mixed(np.asarray(rows, np.int64), tuple(s.weight for s in self.sources), seed)
+        batch = np.empty((len(which), length + 1), np.int32)
+        for index in np.unique(which).tolist():
+            windows = np.lib.stride_tricks.sliding_window_view(self.train[index].tokens, length + 1)[::length]
+            batch[which == index] = windows[order.shuffled(draws[which == index], len(windows), seed, index)]
+        return batch
+
+    def validation_rows(self, length: int, max_tokens: int | None = None) -> np.ndarray:
+        """int32 (n, length + 1), in a fixed order; each source's last row is padded with -1.
+
+        With `max_tokens`, rows are taken at even intervals, and from each source by its weight.
+        """
+        sizes = [-(-(len(stream.tokens) - 1) // length) for stream in self.validation]
+        counts = sizes
+        if max_tokens is not None and sum(sizes) * length > max_tokens:
+            weights = [source.weight for source in self.sources] if len(sizes) > 1 else [1.0]
+            counts = list(map(min, sizes, order.apportion(max(1, max_tokens // length), weights)))
+        batch = np.full((sum(counts), length + 1), PADDING, np.int32)
+        rows = iter(batch)
+        for stream, size, count in zip(self.validation, sizes, counts, strict=True):
+            for index in range(count):
+                start = index * size // count * length
+                window = stream.tokens[start : start + length + 1]
+                next(rows)[: len(window)] = window
+        return batch
+
+    def training_texts(self) -> Iterator[str]:
+        """The training documents as the model sees them, decoded from the stored tokens."""
+        return (self.tokenizer.decode(ids.tolist()) for stream in self.train for ids in stream.documents())
+
+
+def check_source(settings: DataSettings) -> None:
+    """Fails quickly if a source is misspelt or missing."""
+    names = [name for name, _ in sources.parse_mixture(settings.source)]
+    for name in [*names, settings.validation_source] if settings.validation_source else names:
+        sources.check(name, settings.data_dir)
+
+
+def prepare_corpus(settings: DataSettings, store: epath.Path | None = None) -> Corpus:
+    """Tokenizes the sources, unless `store` (by default the local cache) already holds the result."""
+    tokenizer = None if settings.tokenizer == "sentencepiece" else find_tokenizer(settings.tokenizer)
+    if tokenizer and tokenizer.end_id is None:
+        raise UserError(
+            f"The tokenizer {settings.tokenizer!r} has no end-of-text token to separate documents with. "
+            "Set data.tokenizer to sentencepiece, bytes or one that has."
+        )
+    mixture = sources.parse_mixture(settings.source)
+    located = [sources.locate(name, settings.data_dir) for name, _ in mixture]
+    validation = (
+        sources.locate(settings.validation_source, settings.data_dir) if settings.validation_source else None
+    )
+    inputs = dataclasses.asdict(settings) | {
+        "version": BUILD_VERSION,
+        "source": [source.identity for source in located],
+        "validation_source": validation and validation.identity,
+        "data_dir": None,
+        "tokenizer": tokenizer and tokenizer.fingerprint,
+        "vocab_size": None if tokenizer else settings.vocab_size,
+    }
+    folder, manifest = cached(
+        epath.Path(store or files.cache_dir()),
+        files.fingerprint(inputs),
+        lambda folder: build(folder, located, validation, settings, tokenizer),
+    )
+    for source, dropped in zip(located, manifest["dropped"], strict=True):
+        if dropped:
+            logger.info("Documents dropped from %s: %s.", source.name, describe_dropped(dropped))
+
+    tokenizer = tokenizer or load_tokenizer(folder)
+    sizes = [stream["tokens"] for stream in manifest["train"]]
+    weights = [weight or size for (_, weight), size in zip(mixture, sizes, strict=True)]
+    shares = [round(weight / sum(weights), 14) for weight in weights]  # so that 7:3 is the same as 0.7:0.3
+    return Corpus(
+        tokenizer,
+        files.fingerprint([tokenizer.fingerprint, shares, manifest["train"], manifest["validation"]]),
+        tuple(map(CorpusSource, [name for name, _ in mixture], shares, sizes)),
+        train=tuple(read_stream(folder, stream["name"], tokenizer) for stream in manifest["train"]),
+        validation=tuple(read_stream(folder, stream["name"], tokenizer) for stream in manifest["validation"]),
+    )

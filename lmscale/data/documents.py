@@ -1,0 +1,199 @@
+"""From a source to its documents, cleaned, as a stream."""
+
+import contextlib
+import hashlib
+import io
+import itertools
+import sqlite3
+import urllib.parse
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, Any
+
+from etils import epath
+
+from lmscale.data import builtin, tables
+from lmscale.data.settings import CleaningSettings, DataSettings
+from lmscale.data.sources import Source
+from lmscale.errors import UserError
+
+MAX_DOCUMENT_CHARS = 4 * 2**20  # longer ones are cut into blocks, which bounds memory
+FEW_DOCUMENTS = 20  # with fewer, whole documents make no usable validation set
+BLOCK_CHARS = 8192
+
+
+def text_hash(text: str) -> int:
+    """64 bits, the same on every machine."""
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
+
+
+def read_documents(source: Source, settings: DataSettings, dropped: Counter[str]) -> Iterator[str]:
+    """Counts in `dropped`, by reason, what cleaning removes."""
+    few = (
+        sum(1 for _ in itertools.islice(_cleaned(source, settings, Counter()), FEW_DOCUMENTS)) < FEW_DOCUMENTS
+    )
+    for text in _cleaned(source, settings, dropped):
+        if few or len(text) > MAX_DOCUMENT_CHARS:
+            size = min(BLOCK_CHARS, max(256, 2 ** len(text).bit_length() // 128))
+            yield from _blocks(_lines(io.StringIO(text), size), size)
+        else:
+            yield text
+
+
+def _cleaned(source: Source, settings: DataSettings, dropped: Counter[str]) -> Iterator[str]:
+    # An unnamed database lives in a temporary file, so the set of seen documents does not fill memory.
+    with contextlib.closing(sqlite3.connect("", check_same_thread=False)) as seen:
+        seen.execute("CREATE TABLE seen (hash INTEGER PRIMARY KEY)")
+
+        def is_new(text: str) -> bool:
+            return (
+                seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", [text_hash(text) - 2**63]).rowcount == 1
+            )
+
+        for text in _texts(source, settings, dropped):
+            if not text or text.isspace():
+                dropped["empty"] += 1
+            elif settings.clean.drop_duplicates and not is_new(text):
+                dropped["duplicate"] += 1
+            else:
+                yield text
+
+
+def _texts(source: Source, settings: DataSettings, dropped: Counter[str]) -> Iterator[str]:
+    clean = settings.clean
+    needed = [name for name in (clean.keep_field, clean.drop_hosts and clean.url_field) if name]
+    if source.name == "builtin":
+        yield from builtin.documents()
+    elif source.dataset is not None:
+        yield from _record_texts(_tfds_records(source, [settings.text_field, *needed]), settings, dropped)
+    for path in source.paths:
+        if tables.record_format(path):
+            rows = tables.read_rows(path, [settings.text_field, *needed])
+            name = str(path)
+            yield from _record_texts(
+                ((f"{name}, line {line}", fields) for line, fields in rows), settings, dropped
+            )
+        elif needed:
+            raise UserError(f"data.clean needs the field {needed[0]!r}, but {path} is plain text. Use JSONL.")
+        else:
+            yield from _plain_texts(path, settings.documents)
+
+
+def _tfds_records(source: Source, required: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    size = len(source.dataset)
+    batches = (
+        source.dataset.__getitems__(range(start, min(start + 256, size))) for start in range(0, size, 256)
+    )
+    for number, record in enumerate(itertools.chain.from_iterable(batches), 1):
+        if missing := [name for name in required if name not in record]:
+            raise UserError(
+                f"{source.name} has no field {missing[0]!r}, only {list(record)}. Set data.text_field."
+            )
+        values = {name: record[name] for name in required}
+        yield (
+            f"{source.name}, record {number}",
+            {k: v.decode() if isinstance(v, bytes) else v for k, v in values.items()},
+        )
+
+
+def _record_texts(
+    records: Iterable[tuple[str, Mapping[str, Any]]], settings: DataSettings, dropped: Counter[str]
+) -> Iterator[str]:
+    hosts = {_host(host) for host in settings.clean.drop_hosts}
+    for where, fields in records:
+        text = fields[settings.text_field]
+        if not isinstance(text, str | None):
+            raise UserError(
+                f"{where}: {settings.text_field!r} holds {type(text).__name__}, not text. Set data.text_field."
+            )
+        if reason := _reason_to_drop(fields, settings.clean, hosts, where):
+            dropped[reason] += 1
+            continue
+        try:
+            (text or "").encode()
+        except UnicodeEncodeError as error:
+            raise UserError(
+                f"{where}: the text holds half a surrogate pair, which is not Unicode. Remove it."
+            ) from error
+        yield text or ""
+
+
+def _reason_to_drop(
+    fields: Mapping[str, Any], clean: CleaningSettings, hosts: set[str], where: str
+) -> str | None:
+    if clean.keep_field:
+        value = fields[clean.keep_field]
+        if value is None or value == "":
+            return f"without {clean.keep_field}"
+        if tables.parse_number(value, f"{where}, {clean.keep_field}") < clean.keep_minimum:
+            return f"with {clean.keep_field} below {clean.keep_minimum:g}"
+    if hosts:
+        labels = _host(str(fields[clean.url_field] or "")).split(".")
+        if any(".".join(labels[start:]) in hosts for start in range(len(labels))):
+            return "from a listed host"
+    return None
+
+
+def _host(url: str) -> str:
+    url = url.strip()
+    try:
+        return (
+            urllib.parse.urlsplit(url if "//" in url.partition(".")[0] else f"//{url}").hostname or ""
+        ).strip(".")
+    except ValueError:  # crawls hold malformed addresses; they name no listed host
+        return ""
+
+
+def _plain_texts(path: epath.Path, unit: str) -> Iterator[str]:
+    with tables.open_text(path) as file:
+        if unit == "line":
+            yield from (
+                line.removesuffix("\n") for line in _lines(file, MAX_DOCUMENT_CHARS) if not line.isspace()
+            )
+            return
+        lines = _lines(file, BLOCK_CHARS)
+        if unit == "file":
+            yield from _whole_or_blocks(lines)
+            return
+        for is_blank, paragraph in itertools.groupby(lines, str.isspace):
+            if not is_blank:
+                yield from (text.removesuffix("\n") for text in _whole_or_blocks(paragraph))
+
+
+def _whole_or_blocks(lines: Iterator[str]) -> Iterator[str]:
+    head, size = [], 0
+    for line in lines:
+        head.append(line)
+        if (size := size + len(line)) > MAX_DOCUMENT_CHARS:
+            yield from _blocks(itertools.chain(head, lines), BLOCK_CHARS)
+            return
+    yield "".join(head)
+
+
+def _lines(file: IO[str], limit: int) -> Iterator[str]:
+    """Lines with their ends. One that is longer than `limit` comes in parts, cut before a space if it has any."""
+    rest = ""
+    while line := rest + file.readline(limit - len(rest)):
+        cut = line.rfind(" ") if len(line) == limit and not line.endswith("\n") else -1
+        if cut > 0 and not line[:cut].isspace():
+            line, rest = line[:cut], line[cut:]
+        else:
+            rest = ""
+        yield line
+
+
+def _blocks(lines: Iterable[str], size: int) -> Iterator[str]:
+    """Contiguous runs of lines, of about `size` characters, that join up to the original text.
+
+    A line's own hash decides whether a block ends after it, so an edit moves no distant boundary.
+    """
+    block, length = [], 0
+    for line in lines:
+        block.append(line)
+        length += len(line)
+        if length >= 3 * size or (2 * length >= size and zlib.crc32(line.encode()) % size < 2 * len(line)):
+            yield "".join(block)
+            block, length = [], 0
+    if block:
+        yield "".join(block)

@@ -1,0 +1,65 @@
+"""What text to train on, and how to clean, split and tokenize it."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from lmscale.errors import UserError
+
+
+@dataclass(frozen=True)
+class CleaningSettings:
+    keep_field: Annotated[
+        str | None, "Keep only records in which this field, such as karma, is high enough."
+    ] = None
+    keep_minimum: Annotated[float, "The least value of keep_field that is kept."] = 3.0
+    drop_hosts: Annotated[tuple[str, ...], "Drop records from these hosts and their subdomains."] = ()
+    url_field: Annotated[str, "The field that holds a record's address, for drop_hosts."] = "url"
+    drop_duplicates: Annotated[bool, "Keep only the first copy of each document in a source."] = False
+
+    def __post_init__(self) -> None:
+        if self.keep_field is None and self.keep_minimum != CleaningSettings.keep_minimum:
+            raise UserError("data.clean.keep_minimum needs data.clean.keep_field, the field to compare.")
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    source: Annotated[
+        str | None,
+        "builtin, a file, folder or glob, hf://datasets/..., tfds:NAME, or a mixture like 3:web,1:books.",
+    ] = None
+    documents: Annotated[Literal["file", "paragraph", "line"], "What a document is in plain text."] = "file"
+    data_dir: Annotated[str | None, "Where tfds: data sets were prepared; by default TFDS's own folder."] = (
+        None
+    )
+    text_field: Annotated[str, "The field of a record that holds its text."] = "text"
+    tokenizer: Annotated[
+        str, "sentencepiece (trained on the corpus), bytes, a Hugging Face name or folder, or a run's folder."
+    ] = "sentencepiece"
+    vocab_size: Annotated[int, "How many pieces a sentencepiece tokenizer is trained to have."] = 32000
+    validation_share: Annotated[float, "The share of documents held out for validation."] = 0.05
+    validation_max_mb: Annotated[float, "The share is lowered to hold out at most this many MB of text."] = (
+        100.0
+    )
+    validation_source: Annotated[
+        str | None, "Validate on this text, and hold out no share of the source."
+    ] = None
+    clean: Annotated[CleaningSettings, "WebText-style filters."] = field(default_factory=CleaningSettings)
+
+    def __post_init__(self) -> None:
+        if self.documents not in ("file", "paragraph", "line"):
+            raise UserError(f"data.documents must be file, paragraph or line, not {self.documents!r}.")
+        if not 0 < self.validation_share <= 0.5:
+            raise UserError(
+                f"data.validation_share must be above 0 and at most 0.5, not {self.validation_share}."
+            )
+        if not self.validation_max_mb > 0:
+            raise UserError(f"data.validation_max_mb must be above 0, not {self.validation_max_mb}.")
+        if self.tokenizer == "sentencepiece" and not 258 < self.vocab_size <= 2**20:
+            raise UserError(
+                f"data.vocab_size must be from 259 to {2**20:,}, not {self.vocab_size}. "
+                "For a smaller one, set data.tokenizer=bytes."
+            )
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.source in (None, "builtin")

@@ -1,0 +1,155 @@
+"""Tokens on disk.
+
+A stream is NAME.tokens, the end token then the ids of each document in turn, and NAME.offsets, where each
+document starts and the last one ends. corpus.json, written last, lists the streams and their sizes.
+"""
+
+import contextlib
+import hashlib
+import logging
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import filelock
+import numpy as np
+from etils import epath
+
+from lmscale import files, results
+from lmscale.data import sources
+from lmscale.data.tokenizer import Tokenizer, load_tokenizer
+from lmscale.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+MANIFEST = "corpus.json"
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    tokens: np.ndarray
+    offsets: np.ndarray
+
+    def documents(self) -> Iterator[np.ndarray]:
+        for index in range(len(self.offsets) - 1):
+            yield self.tokens[self.offsets[index] + 1 : self.offsets[index + 1]]
+
+
+def _dtype(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
+
+
+class StreamWriter(contextlib.ExitStack):
+    def __init__(self, folder: epath.Path, name: str, tokenizer: Tokenizer) -> None:
+        super().__init__()
+        self.name, self.size, self.digest = name, 0, hashlib.sha256()
+        self._tokenizer = tokenizer
+        self._tokens = self.enter_context((folder / f"{name}.tokens").open("wb"))
+        self._offsets = self.enter_context((folder / f"{name}.offsets").open("wb"))
+        self._offsets.write(np.zeros(1, "<i8").tobytes())
+
+    def write(self, documents: Sequence[np.ndarray]) -> None:
+        if not documents:
+            return
+        lengths = np.array([len(ids) for ids in documents])
+        tokens = np.concatenate(documents).astype(_dtype(self._tokenizer))
+        data = np.insert(tokens, np.cumsum(lengths) - lengths, self._tokenizer.end_id or 0).tobytes()
+        self._tokens.write(data)
+        self.digest.update(data)
+        self._offsets.write((self.size + np.cumsum(lengths + 1)).astype("<i8").tobytes())
+        self.size += len(tokens) + len(lengths)
+
+
+def read_stream(folder: epath.Path, name: str, tokenizer: Tokenizer) -> Stream:
+    offsets = np.asarray(np.memmap(folder / f"{name}.offsets", "<i8", mode="r"))
+    return Stream(np.asarray(np.memmap(folder / f"{name}.tokens", _dtype(tokenizer), mode="r")), offsets)
+
+
+def _read_manifest(folder: epath.Path) -> dict[str, Any] | None:
+    """None unless the folder is complete."""
+    if not (folder / MANIFEST).exists():
+        return None
+    try:
+        manifest = results.read_versioned(folder / MANIFEST)
+        if all((folder / name).stat().length == size for name, size in manifest["files"].items()):
+            load_tokenizer(folder)
+            return manifest
+    except (UserError, FileNotFoundError):
+        pass
+    logger.warning("The tokens in %s are damaged and will be replaced.", folder)
+    return None
+
+
+def _copy(names: Sequence[str], source: epath.Path, target: epath.Path) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        with (source / name).open("rb") as reader, (target / name).open("wb") as writer:
+            shutil.copyfileobj(reader, writer, 2**24)
+
+
+@contextlib.contextmanager
+def _locked(path: epath.Path) -> Iterator[None]:
+    lock = filelock.FileLock(os.fspath(path))
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        logger.info("Waiting for another process, which is preparing the same corpus.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def cached(
+    store: epath.Path, key: str, build: Callable[[epath.Path], dict[str, Any]]
+) -> tuple[epath.Path, dict[str, Any]]:
+    """A complete local folder for `key` and its manifest: found, copied from a remote store, or built."""
+    shared = store / "corpora" / key if sources.is_remote(store) else None
+    folder = (files.cache_dir() if shared else store) / "corpora" / key
+    manifest, published = _read_manifest(folder), shared and _read_manifest(shared)
+    if not manifest:
+        try:
+            manifest = _fill(folder, shared if published else None, build)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write tokens under {folder.parent}: {error}. Free some space or set LMSCALE_CACHE."
+            ) from error
+    if shared and not published:
+        # An object appears whole or not at all, and hosts that race here upload the same bytes.
+        _copy([*manifest["files"], MANIFEST], folder, shared)
+    return folder, manifest
+
+
+def _fill(
+    folder: epath.Path, published: epath.Path | None, build: Callable[[epath.Path], dict[str, Any]]
+) -> dict[str, Any]:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with _locked(folder.with_suffix(".lock")):
+        if folder.exists() and (manifest := _read_manifest(folder)):
+            return manifest
+        for remnant in folder.parent.glob(f"{folder.name}.*.partial"):
+            remnant.rmtree()
+        partial = folder.with_suffix(f".{uuid.uuid4().hex}.partial")
+        partial.mkdir()
+        try:
+            if published:
+                manifest = results.read_versioned(published / MANIFEST)
+                _copy([os.path.basename(name) for name in manifest["files"]], published, partial)
+            else:
+                manifest = build(partial)
+                manifest["files"] = {path.name: path.stat().length for path in sorted(partial.iterdir())}
+            results.write_versioned(partial / MANIFEST, manifest)
+            for (
+                path
+            ) in partial.iterdir():  # so that a power cut cannot leave files of the right size but unwritten
+                with open(path, "rb") as file:
+                    os.fsync(file.fileno())
+            folder.rmtree(missing_ok=True)
+            partial.rename(folder)
+        finally:
+            partial.rmtree(missing_ok=True)
+    return manifest
