@@ -1,0 +1,79 @@
+"""A Hugging Face config.json to `ModelSettings` and back."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from lmscale.errors import UserError
+from lmscale.hub.architectures import ARCHITECTURES, Architecture
+from lmscale.models.settings import ModelSettings
+
+# In any architecture: packed weights, the repository's own model code, and attention to later tokens.
+ALWAYS_ASSUMED = {"quantization_config": None, "auto_map": None, "is_causal": True, "rope_type": "default"}
+
+
+def architecture_of(config: Mapping[str, Any]) -> Architecture:
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
+        raise UserError(f"model_type={model_type!r} is not one of {', '.join(ARCHITECTURES)}.")
+    return ARCHITECTURES[model_type]
+
+
+def read_config(config: Mapping[str, Any]) -> ModelSettings:
+    """Refuses, by name, any key that asks for mathematics which the settings cannot express."""
+    architecture = architecture_of(config)
+    rope_key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    rope = config.get(rope_key) or {}
+    if rope.get("rope_type", rope.get("type", "default")) != "default":
+        raise UserError(f"{rope_key}={rope} is not supported: only unscaled rotary positions are.")
+
+    values = dict(architecture.settings)
+    for name, key in architecture.keys.items():
+        value = rope.get(key.nested, config.get(name, key.default))
+        if key.words and value not in key.words:
+            raise UserError(f"{name}={value!r} is not one of {', '.join(key.words)}.")
+        values[key.setting] = key.words[value] if key.words else value
+    if architecture.layer_kinds:
+        name, dense, banded = architecture.layer_kinds
+        runs = config.get(name) or [[[dense, banded], 12]]
+        kinds = [kind for pattern, repeats in runs for kind in pattern * repeats]
+        if kinds == [dense] * values["layers"]:
+            values["window"] = None
+        elif kinds != ([dense, banded] * values["layers"])[: values["layers"]]:
+            raise UserError(f"{name}={runs} is not supported: layers must alternate {dense} and {banded}.")
+    model = ModelSettings(**values)
+
+    for name, expected in (ALWAYS_ASSUMED | _implied(architecture, model)).items():
+        value = rope.get(name, config.get(name))
+        if value is not None and value != expected:
+            raise UserError(f"{name}={value!r} is not supported: lmscale can express only {expected!r} here.")
+    return model
+
+
+def write_config(architecture: Architecture, model: ModelSettings) -> dict[str, Any]:
+    """As much of the model as the architecture has keys for; reading it back shows what was lost."""
+    model = explicit(model)
+    config = {"model_type": architecture.model_type, "architectures": [architecture.causal_lm]}
+    config |= {name: value for name, value in _implied(architecture, model).items() if value is not None}
+    for name, key in architecture.keys.items():
+        value = getattr(model, key.setting)
+        if key.words:
+            value = next((theirs for theirs, ours in key.words.items() if ours == value), None)
+        if value is not None:
+            config[name] = float(value) if isinstance(key.default, float) else value
+    if architecture.layer_kinds:
+        name, dense, banded = architecture.layer_kinds
+        config[name] = [[[banded if model.window_of(layer) else dense for layer in range(model.layers)], 1]]
+    return config
+
+
+def explicit(model: ModelSettings) -> ModelSettings:
+    """The same model with every derived size written out."""
+    return dataclasses.replace(
+        model, heads=model.num_heads, kv_heads=model.num_kv_heads, mlp_width=model.mlp_dim
+    )
+
+
+def _implied(architecture: Architecture, model: ModelSettings) -> dict[str, Any]:
+    echoes = {name: getattr(model, attribute) for name, attribute in architecture.echoes.items()}
+    return {**architecture.assumes, **echoes}

@@ -1,0 +1,125 @@
+"""Reads a Hugging Face checkpoint as settings and parameters of the one transformer."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import safetensors
+from etils import epath
+from flax import traverse_util
+
+from lmscale import files
+from lmscale.data.tokenizer import HubTokenizer, Tokenizer
+from lmscale.errors import UserError
+from lmscale.hub import configs, snapshots, tensors
+from lmscale.hub.architectures import Architecture
+from lmscale.models.settings import ModelSettings
+from lmscale.models.weights import Weights
+
+# Causal masks, rotary frequencies and counters that older versions of transformers saved but never learn.
+BUFFERS = re.compile(r"(.*\.(attn|attention)\.(masked_)?bias|.*rotary_emb\.inv_freq|(.*\.)?position_ids)")
+FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+def import_model(name_or_folder: str) -> tuple[Weights, Tokenizer]:
+    folder = snapshots.find_folder(name_or_folder)
+    architecture, model = read_settings(name_or_folder, folder)
+    tokenizer = HubTokenizer.from_pretrained(folder)
+    if tokenizer.vocab_size > model.vocab:
+        raise UserError(
+            f"The tokenizer of {name_or_folder} has {tokenizer.vocab_size} ids but the model only "
+            f"{model.vocab} rows (vocab_size). They do not belong together."
+        )
+    paths = snapshots.weight_files(name_or_folder, folder)
+    with _naming(name_or_folder), _open_tensors(paths) as stored:
+        params = _read_params(architecture, model, stored)
+    digests = {path: hashlib.sha256(value.data).hexdigest() for path, value in params.items()}
+    weights = Weights(
+        model=model,
+        params=traverse_util.unflatten_dict(params, sep="/"),
+        live_vocab=model.vocab,
+        precision="float32",
+        fingerprint=files.fingerprint([dataclasses.asdict(model), digests]),
+    )
+    return weights, tokenizer
+
+
+def read_settings(name: str, folder: epath.Path) -> tuple[Architecture, ModelSettings]:
+    if not (folder / "config.json").exists():
+        raise UserError(f"{name} holds no model: it has no config.json.")
+    config = files.read_json(folder / "config.json")
+    with _naming(name):
+        try:
+            return configs.architecture_of(config), configs.read_config(config)
+        except (TypeError, AttributeError) as error:
+            raise UserError(f"config.json holds a value of the wrong type ({error}).") from error
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"Cannot import {name}: {error}") from error
+
+
+@contextlib.contextmanager
+def _open_tensors(paths: Sequence[epath.Path]) -> Iterator[dict[str, Any]]:
+    """Each tensor's name and the open file that holds it."""
+    stored: dict[str, Any] = {}
+    with contextlib.ExitStack() as stack:
+        for path in paths:
+            local = os.fspath(path)
+            if "://" in local:  # safetensors maps its file into memory
+                local = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), path.name)
+                path.copy(local)
+            try:
+                file = stack.enter_context(safetensors.safe_open(local, "numpy"))
+            except safetensors.SafetensorError as error:
+                raise UserError(f"{path} is damaged ({error}). Copy or download it again.") from error
+            _refuse("are in two shards", stored.keys() & set(file.keys()))
+            stored |= dict.fromkeys(file.keys(), file)
+        yield stored
+
+
+def _read_params(
+    architecture: Architecture, model: ModelSettings, stored: dict[str, Any]
+) -> tensors.FlatParams:
+    slots = tensors.slots(architecture, model)
+    output = f"{architecture.output}.weight"
+    if not any(name.startswith(architecture.prefix) for name in stored):
+        slots = {name.removeprefix(architecture.prefix): slot for name, slot in slots.items()}
+    if model.tied and output in stored:  # a tied table may be stored under either name, or both
+        embedding = next(name for name, slot in slots.items() if slot.paths == ("embedding",))
+        slots[output] = slots.pop(embedding) if embedding not in stored else slots[embedding]
+        if embedding in stored and not np.array_equal(
+            *(stored[n].get_tensor(n) for n in (embedding, output))
+        ):
+            raise UserError(f"tie_word_embeddings is true, but {output} differs from {embedding}.")
+
+    _refuse("are missing", slots.keys() - stored.keys())
+    _refuse("are unexpected", [name for name in stored.keys() - slots.keys() if not BUFFERS.fullmatch(name)])
+    for name, slot in slots.items():
+        header = stored[name].get_slice(name)
+        if header.get_dtype() not in FLOATS:
+            raise UserError(f"{name} holds {header.get_dtype()}; quantised weights are not supported.")
+        if (shape := tuple(header.get_shape())) != slot.shape:
+            raise UserError(f"{name} has shape {shape}, but config.json implies {slot.shape}.")
+
+    params = {path: np.zeros(shape, np.float32) for path, shape in tensors.param_shapes(model).items()}
+    for name, slot in slots.items():
+        slot.put(params, stored[name].get_tensor(name))
+    _refuse("hold NaN or infinity", [path for path, value in params.items() if not np.isfinite(value).all()])
+    return params
+
+
+def _refuse(fault: str, names: Collection[str]) -> None:
+    if names:
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        raise UserError(f"these tensors {fault}: {', '.join(sorted(names)[:5])}{more}.")
