@@ -2,7 +2,6 @@
 
 import heapq
 import logging
-import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +16,7 @@ from lmscale.data.documents import read_documents, text_hash
 from lmscale.data.settings import DataSettings
 from lmscale.data.sources import Source
 from lmscale.data.store import StreamWriter
-from lmscale.data.tokenizer import SENTENCE_CHARS, SentencePieceTokenizer, Tokenizer
+from lmscale.data.tokenizer import CORES, SENTENCE_CHARS, SentencePieceTokenizer, Tokenizer
 from lmscale.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -101,7 +100,7 @@ def _survey(sources: Sequence[Source], settings: DataSettings, samples: Sequence
 
 
 def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    batch, size, limit = [], 0, BATCH_CHARS_PER_CORE * (os.cpu_count() or 1)
+    batch, size, limit = [], 0, BATCH_CHARS_PER_CORE * CORES
     for text in texts:
         batch.append(text)
         if (size := size + len(text) + _ITEM_COST) >= limit:
@@ -112,7 +111,7 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
 
 
 def _encoded(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[list[str], list[np.ndarray]]]:
-    """Batches with their tokens. Two are in flight, so the cores stay busy while this thread reads and writes."""
+    """Batches with their tokens. Two are in flight, so the cores stay busy during reading and writing."""
     with ThreadPoolExecutor(2) as pool:
         pending = []
         for batch in _batches(texts):

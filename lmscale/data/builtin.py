@@ -67,7 +67,7 @@ def rule_documents() -> Iterator[str]:
 
 
 def prose_documents() -> Iterator[str]:
-    """Runs of paragraphs, without the held-out words. The manual repeats itself; each paragraph comes once."""
+    """Runs of paragraphs without the held-out words. A paragraph that the manual repeats comes once."""
     held_out = set(held_out_words())
     paragraphs = dict.fromkeys(
         " ".join(part.split()) for name in sorted(topics) for part in topics[name].split("\n\n")

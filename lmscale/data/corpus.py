@@ -67,8 +67,8 @@ class Corpus:
         for source in self.sources:
             if source.train_tokens <= length:
                 raise UserError(
-                    f"The source {source.name!r} has {source.train_tokens:,} training tokens, but one row takes "
-                    f"{length + 1:,}. Add text, or shorten the context."
+                    f"The source {source.name!r} has {source.train_tokens:,} training tokens, "
+                    f"but one row takes {length + 1:,}. Add text, or shorten the context."
                 )
 
     def train_rows(self, seed: int, length: int, rows: np.ndarray) -> np.ndarray:

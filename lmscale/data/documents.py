@@ -14,6 +14,7 @@ from typing import IO, Any
 from etils import epath
 
 from lmscale.data import builtin, tables
+from lmscale.data.reading import open_text
 from lmscale.data.settings import CleaningSettings, DataSettings
 from lmscale.data.sources import Source
 from lmscale.errors import UserError
@@ -146,7 +147,7 @@ def _host(url: str) -> str:
 
 
 def _plain_texts(path: epath.Path, unit: str) -> Iterator[str]:
-    with tables.open_text(path) as file:
+    with open_text(path) as file:
         if unit == "line":
             yield from (
                 line.removesuffix("\n") for line in _lines(file, MAX_DOCUMENT_CHARS) if not line.isspace()
@@ -172,7 +173,7 @@ def _whole_or_blocks(lines: Iterator[str]) -> Iterator[str]:
 
 
 def _lines(file: IO[str], limit: int) -> Iterator[str]:
-    """Lines with their ends. One that is longer than `limit` comes in parts, cut before a space if it has any."""
+    """Lines with their ends. One longer than `limit` comes in parts, cut before a space if it has any."""
     rest = ""
     while line := rest + file.readline(limit - len(rest)):
         cut = line.rfind(" ") if len(line) == limit and not line.endswith("\n") else -1

@@ -114,7 +114,8 @@ def _without_held_out_splits(names: list[str], source: str) -> set[str]:
     if not held_out or not any("train" in found for found in words.values()):
         return set(names)
     logger.warning(
-        "%s has a training split, so %d test or validation files, such as %s, are left out. A glob includes them.",
+        "%s has a training split, so %d test or validation files, such as %s, are left out. "
+        "To include them, use a glob.",
         *(source, len(held_out), held_out[0].lstrip("/")),
     )
     return set(names) - set(held_out)
@@ -178,7 +179,8 @@ def _tfds_source(name: str, data_dir: str | None) -> Source:
     except (tfds.core.DatasetNotFoundError, ValueError, KeyError, NotImplementedError) as error:
         raise UserError(
             f"Cannot read the {split} split of tfds:{dataset_name} under {data_dir or 'the default folder'} "
-            f"({str(error).splitlines()[0][:120]}). Prepare it with --file_format=array_record and set data.data_dir."
+            f"({str(error).splitlines()[0][:120]}). "
+            "Prepare it with --file_format=array_record and set data.data_dir."
         ) from error
     shards = builder.info.splits[split].file_instructions
     identity = [(_file_identity(epath.Path(shard.filename)), shard.skip, shard.take) for shard in shards]

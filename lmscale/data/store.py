@@ -68,7 +68,7 @@ def read_stream(folder: epath.Path, name: str, tokenizer: Tokenizer) -> Stream:
     return Stream(np.asarray(np.memmap(folder / f"{name}.tokens", _dtype(tokenizer), mode="r")), offsets)
 
 
-def _read_manifest(folder: epath.Path) -> dict[str, Any] | None:
+def _read_manifest(folder: epath.Path, warn: bool = True) -> dict[str, Any] | None:
     """None unless the folder is complete."""
     if not (folder / MANIFEST).exists():
         return None
@@ -79,7 +79,8 @@ def _read_manifest(folder: epath.Path) -> dict[str, Any] | None:
             return manifest
     except (UserError, FileNotFoundError):
         pass
-    logger.warning("The tokens in %s are damaged and will be replaced.", folder)
+    if warn:
+        logger.warning("The tokens in %s are damaged and will be replaced.", folder)
     return None
 
 
@@ -111,7 +112,7 @@ def cached(
     shared = store / "corpora" / key if sources.is_remote(store) else None
     folder = (files.cache_dir() if shared else store) / "corpora" / key
     manifest, published = _read_manifest(folder), shared and _read_manifest(shared)
-    if not manifest:
+    if not manifest or (published and published != manifest):  # every host must read the very same tokens
         try:
             manifest = _fill(folder, shared if published else None, build)
         except OSError as error:
@@ -129,7 +130,8 @@ def _fill(
 ) -> dict[str, Any]:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with _locked(folder.with_suffix(".lock")):
-        if folder.exists() and (manifest := _read_manifest(folder)):
+        manifest = _read_manifest(folder, warn=False)
+        if manifest and (not published or manifest == _read_manifest(published)):
             return manifest
         for remnant in folder.parent.glob(f"{folder.name}.*.partial"):
             remnant.rmtree()

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 DESCRIPTION_FILE = "lmscale_tokenizer.json"
 SPACE_MARK = "\u2581"  # how SentencePiece writes a space
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 SENTENCE_CHARS = 1024  # SentencePiece's trainer skips longer inputs, so texts are cut to this
 
 
@@ -121,8 +122,8 @@ class SentencePieceTokenizer(Tokenizer):
             if not needed:
                 raise
             raise UserError(
-                f"data.vocab_size={vocab_size} is too small: the bytes and this corpus's characters alone take "
-                f"{needed[1]} pieces. Raise it, or set data.tokenizer=bytes."
+                f"data.vocab_size={vocab_size} is too small: the bytes and this corpus's characters "
+                f"alone take {needed[1]} pieces. Raise it, or set data.tokenizer=bytes."
             ) from error
         tokenizer = cls(model.getvalue())
         if tokenizer.vocab_size < vocab_size:
@@ -135,7 +136,7 @@ class SentencePieceTokenizer(Tokenizer):
         # A literal space mark would decode as a space, so it is spelt in bytes.
         split_texts = [text.split(SPACE_MARK) for text in texts]
         parts = [part for split in split_texts for part in split]
-        encoded = iter(self._model.encode(parts, num_threads=os.cpu_count()) if parts else [])
+        encoded = iter(self._model.encode(parts, num_threads=CORES) if parts else [])
         rows = []
         for split in split_texts:
             ids = next(encoded)
