@@ -1,0 +1,95 @@
+"""The output layer and its loss, a chunk of tokens at a time, so that the logits of a batch never exist at once."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from lmscale.parallel.sharding import partition_spec
+
+IGNORED = -1
+
+
+def chunk_tokens(platform: str, vocab: int) -> int:
+    """Tokens per chunk on one device: enough to outweigh reading the table, and on a CPU few enough for its cache."""
+    return max(512, (2**20 if platform == "cpu" else 2**28) // vocab)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def summed_cross_entropy(
+    hidden: Float[Array, "batch length width"],
+    table: Float[Array, "padded_vocab width"],
+    targets: Int[Array, "batch length"],
+    live_vocab: int,
+    chunk: int,
+) -> Float[Array, ""]:
+    """Summed over the targets that are not IGNORED, with the softmax over the table's first `live_vocab` rows.
+
+    Logits have the type of `hidden`; the softmax and the sums are float32.
+    """
+    return _sharded(hidden, table, targets, live_vocab, chunk, with_gradients=False)[0]
+
+
+def _forward(hidden: Array, table: Array, targets: Array, live_vocab: int, chunk: int) -> tuple[Array, Any]:
+    # The gradient is taken while each chunk's logits are at hand, which costs neither memory nor a second product.
+    return _sharded(hidden, table, targets, live_vocab, chunk, with_gradients=True)
+
+
+def _backward(live_vocab: int, chunk: int, gradients: tuple[Array, Array], scale: Array) -> tuple[Any, ...]:
+    return *((scale * gradient).astype(gradient.dtype) for gradient in gradients), None
+
+
+summed_cross_entropy.defvjp(_forward, _backward)
+
+
+def _sharded(hidden: Array, table: Array, targets: Array, live_vocab: int, chunk: int, with_gradients: bool) -> Any:
+    """Each device scores its own rows against its own part of the vocabulary; logits never travel."""
+    mesh = jax.sharding.get_abstract_mesh()
+    rows = partition_spec(hidden.shape[:1], ("batch",), mesh)[0]
+    vocab = partition_spec(table.shape[:1], ("vocab",), mesh)[0]
+    local = functools.partial(
+        _on_one_device, live_vocab=live_vocab, chunk=chunk, with_gradients=with_gradients, rows=rows or (), vocab=vocab or ()
+    )
+    if mesh.size > 1:
+        by_rows, by_vocab = PartitionSpec(rows), PartitionSpec(vocab)
+        out_specs = (PartitionSpec(), (by_rows, by_vocab) if with_gradients else None)
+        local = jax.shard_map(local, in_specs=(by_rows, by_vocab, by_rows), out_specs=out_specs, check_vma=False)
+    return local(hidden, table.astype(hidden.dtype), targets)
+
+
+def _on_one_device(
+    hidden: Array, table: Array, targets: Array, *, live_vocab: int, chunk: int, with_gradients: bool, rows: Any, vocab: Any
+) -> Any:
+    """`rows` and `vocab` are the mesh axes over which the tokens and the table are split."""
+    ids = jnp.arange(len(table)) + (jax.lax.axis_index(vocab) * len(table) if vocab else 0)
+    dot = functools.partial(jnp.einsum, precision="highest" if hidden.dtype == jnp.float32 else None)
+
+    def one_chunk(table_gradient: Array | None, inputs: tuple[Array, Array]) -> tuple[Array | None, Any]:
+        states, wanted = inputs
+        logits = jnp.where(ids < live_vocab, dot("nd,vd->nv", states, table).astype(jnp.float32), -jnp.inf)
+        is_target, scored = ids == wanted[:, None], wanted != IGNORED
+        peak = jax.lax.pmax(logits.max(-1, keepdims=True), vocab)
+        odds = jnp.exp(logits - peak)
+        total = jax.lax.psum(odds.sum(-1, keepdims=True), vocab)
+        picked = jax.lax.psum(jnp.where(is_target, logits, 0).sum(-1), vocab)
+        loss = jnp.where(scored, (jnp.log(total) + peak)[:, 0] - picked, 0).sum()
+        if table_gradient is None:
+            return None, (loss, None)
+        error = (odds * (scored[:, None] / total) - is_target).astype(states.dtype)
+        table_gradient += dot("nv,nd->vd", error, states, preferred_element_type=jnp.float32)
+        return table_gradient, (loss, dot("nv,vd->nd", error, table))
+
+    chunks = -(-targets.size // chunk)
+    padding = -targets.size % chunks
+    states = jnp.pad(hidden.reshape(targets.size, -1), ((0, padding), (0, 0))).reshape(chunks, -1, hidden.shape[-1])
+    wanted = jnp.pad(targets.ravel(), (0, padding), constant_values=IGNORED).reshape(chunks, -1)
+    start = jnp.zeros(table.shape, jnp.float32) if with_gradients else None
+    table_gradient, (losses, state_gradients) = jax.lax.scan(one_chunk, start, (states, wanted))
+    loss = jax.lax.psum(losses.sum(), rows)
+    if not with_gradients:
+        return loss, None
+    hidden_gradient = state_gradients.reshape(-1, hidden.shape[-1])[: targets.size].reshape(hidden.shape)
+    return loss, (jax.lax.psum(hidden_gradient, vocab), jax.lax.psum(table_gradient, rows))

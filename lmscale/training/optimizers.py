@@ -1,0 +1,76 @@
+"""AdamW and Muon as directions. The step multiplies by the learning rate, so one program serves every rate."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float
+
+from lmscale.models.settings import ModelSettings
+from lmscale.training.settings import OptimizerSettings
+
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+NEWTON_SCHULZ_STEPS = 5
+
+
+def roles(params: Any) -> Any:
+    """Names each parameter's kind. Rank cannot tell: a stack of norm scales has two axes, as an embedding has."""
+
+    def role(path: tuple[Any, ...], _: Any) -> str:
+        names = {"kernel": "matrix", "embedding": "embedding", "position_embedding": "embedding", "unembedding": "output"}
+        return names.get(path[-1].key, "vector")
+
+    return jax.tree.map_with_path(role, params)
+
+
+def make_optimizer(settings: OptimizerSettings, model: ModelSettings, precision: str) -> optax.GradientTransformation:
+    direction = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
+    rates = {"matrix": 1 / model.mup_ratio, "embedding": 1.0, "output": 1.0, "vector": 1.0}
+    decayed = {"matrix", "embedding", "output"}
+    if settings.name == "muon":
+        muon = optax.chain(
+            optax.trace(settings.momentum, nesterov=True),
+            optax.stateless_with_tree_map(lambda update, _: orthogonalize(update, precision)),
+        )
+        direction = optax.partition(
+            {"muon": muon, "adam": direction},
+            lambda params: jax.tree.map(lambda role: "muon" if role == "matrix" else "adam", roles(params)),
+        )
+        # A logit sums over the width, so the output layer's rate falls with it; µP has divided by part already.
+        output = settings.output_rate * model.mup_ratio / model.width
+        embedding = output if model.tied else settings.embedding_rate
+        rates = {"matrix": 1.0, "embedding": embedding, "output": output, "vector": settings.vector_rate}
+        decayed = {"matrix"}
+
+    def scale_and_decay(updates: Any, params: Any) -> Any:
+        def one(update: Array, param: Array, role: str) -> Array:
+            return rates[role] * update + settings.weight_decay * param if role in decayed else rates[role] * update
+
+        return jax.tree.map(one, updates, params, roles(params))
+
+    return optax.chain(direction, optax.stateless(scale_and_decay))
+
+
+def orthogonalize(update: Float[Array, "layers inputs outputs"], precision: str) -> Array:
+    """Muon's update for all layers at once: singular values near √(outputs / inputs).
+
+    That size changes each output by the same amount at any width, which makes the rate transfer as under µP.
+    """
+    inputs, outputs = update.shape[-2:]
+    x = update / (jnp.linalg.norm(update, axis=(-2, -1), keepdims=True) + 1e-20)
+    x = _whole_matrices_per_device(x.astype(precision))
+    x = x.mT if inputs > outputs else x
+    a, b, c = NEWTON_SCHULZ
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    x = _whole_matrices_per_device(x.mT if inputs > outputs else x)
+    return x.astype(update.dtype) * (outputs / inputs) ** 0.5
+
+
+def _whole_matrices_per_device(stack: Array) -> Array:
+    """Deals the layers out to the devices, so that the iteration itself needs no communication."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return stack if mesh.size <= 1 else jax.lax.with_sharding_constraint(stack, PartitionSpec(mesh.axis_names))

@@ -1,0 +1,124 @@
+"""The one train step: state in, state out, sharded by `jax.jit`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import linen as nn
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from lmscale.objectives.base import Batch, Objective, Variables
+from lmscale.parallel.sharding import OPTIMIZER_RULES, RULES, shardings_of
+
+Metrics = dict[str, Array]
+
+
+class TrainState(NamedTuple):
+    variables: Variables
+    optimizer: Any
+    skipped: Array  # updates left out so far because their gradient was not finite
+    skipped_in_a_row: Array
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """The compiled programs of one objective, optimizer and mesh. Call them under `jax.set_mesh(mesh)`."""
+
+    objective: Objective
+    optimizer: optax.GradientTransformation
+    mesh: Mesh | AbstractMesh
+    clip_norm: float | None = None
+
+    @cached_property
+    def _boxed(self) -> Variables:
+        return jax.eval_shape(lambda: self.objective.init(jax.random.key(0)))
+
+    @cached_property
+    def _gradient_shardings(self) -> Any:
+        return shardings_of(self._boxed.params, self.mesh, OPTIMIZER_RULES)
+
+    @cached_property
+    def abstract_state(self) -> TrainState:
+        """Shapes and shardings, with nothing allocated."""
+        state = jax.eval_shape(self._state_of, self._boxed)
+        replicated = NamedSharding(self.mesh, PartitionSpec())
+        by_path = dict(jax.tree.leaves_with_path(self._gradient_shardings))
+
+        def like_its_parameter(path: tuple[Any, ...], _: Any) -> NamedSharding:
+            return next((by_path[path[i:]] for i in range(len(path)) if path[i:] in by_path), replicated)
+
+        moments = jax.tree.map_with_path(like_its_parameter, state.optimizer)
+        shardings = TrainState(shardings_of(self._boxed, self.mesh), moments, replicated, replicated)
+        return jax.tree.map(lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), state, shardings)
+
+    @cached_property
+    def _shardings(self) -> TrainState:
+        return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
+
+    @property
+    def batch_sharding(self) -> NamedSharding:
+        """Of a step's batch, whose axes are (passes, rows, ...)."""
+        return NamedSharding(self.mesh, PartitionSpec(None, RULES["batch"]))
+
+    def _state_of(self, boxed: Variables) -> TrainState:
+        variables = nn.unbox(boxed)
+        return TrainState(variables, self.optimizer.init(variables.params), jnp.int32(0), jnp.int32(0))
+
+    @cached_property
+    def init(self) -> Callable[[int], TrainState]:
+        """From a seed. Each device draws only its own part, and the values do not depend on the mesh."""
+        return jax.jit(lambda seed: self._state_of(self.objective.init(jax.random.key(seed))), out_shardings=self._shardings)
+
+    @cached_property
+    def step(self) -> Any:
+        """(state, batch, learning rate, seed, step number) to (state, metrics). The old state is consumed."""
+        return jax.jit(self._step, donate_argnums=0, out_shardings=(self._shardings, NamedSharding(self.mesh, PartitionSpec())))
+
+    def _step(self, state: TrainState, batch: Batch, rate: Array, seed: Array, number: Array) -> tuple[TrainState, Metrics]:
+        params = state.variables.params
+        gradients, metrics, carried = self.gradients(state.variables, batch, jax.random.fold_in(jax.random.key(seed), number))
+        norm = optax.tree.norm(gradients)
+        if self.clip_norm:
+            gradients = optax.tree.scale(jnp.minimum(1, self.clip_norm / norm), gradients)
+        directions, moments = self.optimizer.update(gradients, state.optimizer, params)
+        updated = Variables(optax.tree.add_scale(params, -rate, directions), state.variables.frozen, carried)
+        finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
+        variables, moments = optax.tree.where(finite, (updated, moments), (state.variables, state.optimizer))
+        state = TrainState(variables, moments, state.skipped + ~finite, jnp.where(finite, 0, state.skipped_in_a_row + 1))
+        return state, {**metrics, "grad_norm": norm, "skipped": state.skipped, "skipped_in_a_row": state.skipped_in_a_row}
+
+    def gradients(self, variables: Variables, batch: Batch, key: Array) -> tuple[Any, Metrics, Any]:
+        """Of the whole batch's loss, however its rows are cut into passes. Also the metrics and the carried tree."""
+        passes = len(jax.tree.leaves(batch)[0])
+        inputs = (batch, jax.random.split(key, passes))
+
+        def counts_of(one: tuple[Batch, Array]) -> Mapping[str, Array]:
+            return {name: term.count for name, term in self.objective.terms(variables, *one)[0].items()}
+
+        def loss_of(params: Any, carried: Any, one: tuple[Batch, Array], counts: Any) -> tuple[Array, Any]:
+            terms, carried = self.objective.terms(Variables(params, variables.frozen, carried), *one)
+            means = {name: t.sum / jnp.maximum(counts[name] if counts else t.count, 1) for name, t in terms.items()}
+            loss = sum(terms[name].weight * mean for name, mean in means.items())
+            return loss, ({"loss": loss, **(means if len(means) > 1 else {})}, carried)
+
+        def one_pass(carried: Any, one: tuple[Batch, Array], counts: Any = None) -> tuple[Any, Metrics, Any]:
+            gradients, (metrics, carried) = jax.grad(loss_of, has_aux=True)(variables.params, carried, one, counts)
+            return jax.lax.with_sharding_constraint(gradients, self._gradient_shardings), metrics, carried
+
+        if passes == 1:
+            return one_pass(variables.carried, jax.tree.map(lambda x: x[0], inputs))
+        # Counts depend on the batch alone, so the compiler drops the model from this pass.
+        counts = jax.tree.map(jnp.sum, jax.lax.map(counts_of, inputs))
+
+        def accumulate(totals: tuple[Any, Any], one: tuple[Batch, Array]) -> tuple[tuple[Any, Any], Metrics]:
+            gradients, metrics, carried = one_pass(totals[1], one, counts)
+            return (optax.tree.add(totals[0], gradients), carried), metrics
+
+        zeros = jax.lax.with_sharding_constraint(optax.tree.zeros_like(variables.params), self._gradient_shardings)
+        (gradients, carried), metrics = jax.lax.scan(accumulate, (zeros, variables.carried), inputs)
+        return gradients, jax.tree.map(jnp.sum, metrics), carried
