@@ -1,0 +1,129 @@
+"""The best size for a compute budget, by the three approaches of Hoffmann et al. 2022."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lmscale.scaling.laws import Estimate, Law
+from lmscale.scaling.points import Point, by_budget, cluster
+
+Curve = tuple[np.ndarray, np.ndarray]  # FLOPs so far, and loss
+
+
+class FlopsPerToken:
+    """What a token costs at any size, in the runs' own count of parameters and FLOPs.
+
+    That is not 6N: attention and the output layer add shares that fade as N^(-1/3) and N^(-2/3). A table
+    with one ratio throughout, such as 6N or 8N, keeps it.
+    """
+
+    def __init__(self, points: Sequence[Point]) -> None:
+        params = np.array([float(point.params) for point in points])
+        excess = np.log([point.flops / (6 * point.params * point.tokens) for point in points])
+        self.smallest = params.min()
+        self.constant = excess.mean() if np.ptp(excess) < 0.01 else 0.0
+        self.fading = np.linalg.lstsq(self._terms(params), excess - self.constant)[0]
+
+    def _terms(self, params: np.ndarray) -> np.ndarray:
+        width = np.cbrt(np.maximum(params / self.smallest, 0.25))  # not trusted far below the smallest run
+        return np.stack([1 / width, 1 / width**2], -1)
+
+    def __call__(self, params: np.ndarray) -> np.ndarray:
+        return 6 * params * np.exp(self.constant + self._terms(params) @ self.fading)
+
+
+def envelope(points: Sequence[Point], curves: Mapping[str, Sequence[Curve]]) -> list[Point]:
+    """Approach 1: for each size, the middle of the range of compute in which its loss is the lowest.
+
+    A size wins only against a smaller and a larger one; otherwise the sweep's edges would pass for optima.
+    `curves` holds training curves by size. Without them, a size's final losses make up its curve.
+    """
+    sizes = cluster(points, "params")
+    lines = [
+        [curve for name in dict.fromkeys(point.size for point in same) for curve in curves.get(name, ())]
+        or [tuple(np.array(sorted((point.flops, point.value) for point in same)).T)]
+        for same in sizes
+    ]
+    ends = [flops[end] for own in lines for flops, _ in own for end in (0, -1)]
+    grid = np.linspace(np.log(min(ends)), np.log(max(ends)), 1500)
+    losses = np.array(
+        [
+            np.min([np.interp(grid, np.log(x), np.log(y), left=np.inf, right=np.inf) for x, y in own], 0)
+            for own in lines
+        ]
+    )
+    winners, optima = losses.argmin(0), []
+    for index, (point, *_) in enumerate(sizes):
+        contested = np.isfinite(losses[:index]).any(0) & np.isfinite(losses[index + 1 :]).any(0)
+        if (wins := contested & (winners == index)).any():
+            flops = float(np.exp(np.median(grid[wins])))
+            tokens = flops * point.tokens / point.flops
+            optima.append(Point(f"the optimum at {flops:.2g} FLOPs", point.params, tokens, flops, point.params))
+    return optima
+
+
+@dataclass(frozen=True)
+class IsoFlop:
+    """Approach 2: the runs of one budget, and the parabola through their loss against log size."""
+
+    flops: float
+    points: Sequence[Point]
+    parabola: np.polynomial.Polynomial
+    params: float | None  # at the parabola's minimum; None if the runs do not bracket one
+    advice: str
+
+
+def isoflops(points: Sequence[Point]) -> list[IsoFlop]:
+    """Every budget at which three or more sizes were trained."""
+    budgets = [sorted(group, key=lambda point: point.params) for group in by_budget(points)]
+    return [_isoflop(group) for group in budgets if len(cluster(group, "params")) >= 3]
+
+
+def _isoflop(points: Sequence[Point]) -> IsoFlop:
+    flops = points[0].budget or statistics.geometric_mean(point.flops for point in points)
+    x, losses = np.log([float(point.params) for point in points]), [point.value for point in points]
+    parabola = np.polynomial.Polynomial.fit(x, losses, 2)
+    slope, best = parabola.deriv(), int(np.argmin(losses))
+    if best == len(points) - 1 or (best > 0 and slope(x[-1]) <= 0):
+        return IsoFlop(flops, points, parabola, None, "unbracketed: add larger sizes")
+    if best == 0 or slope(x[0]) >= 0:
+        return IsoFlop(flops, points, parabola, None, "unbracketed: add smaller sizes")
+    return IsoFlop(flops, points, parabola, float(np.exp(slope.roots()[0].real)), "")
+
+
+def parametric_size(law: Law, cost: FlopsPerToken, budgets: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Approach 3: the size [1 + samples, budgets] that minimises Chinchilla's law at each budget."""
+    a, b, alpha, beta = (law.coefficient_draws[name][:, None] for name in ("A", "B", "alpha", "beta"))
+    flops = np.asarray(budgets, float)
+
+    def loss(log_params: np.ndarray) -> np.ndarray:
+        log_tokens = np.log(flops / cost(np.exp(log_params)))
+        return np.logaddexp(np.log(a) - alpha * log_params, np.log(b) - beta * log_tokens)
+
+    # The closed form needs FLOPs = 6ND exactly, so bisect on the sign of the slope.
+    low, high = np.zeros((len(a), len(flops))), np.log(flops) + np.zeros_like(a)
+    for _ in range(32):
+        middle = (low + high) / 2
+        falls = loss(middle + 1e-4) < loss(middle - 1e-4)
+        low, high = np.where(falls, middle, low), np.where(falls, high, middle)
+    return np.exp(low)
+
+
+def parametric_loss(law: Law, params: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    """Chinchilla's law with each bootstrap sample at its own size and tokens."""
+    c = {name: draws[:, None] for name, draws in law.coefficient_draws.items()}
+    with np.errstate(over="ignore", divide="ignore"):
+        return c["E"] + c["A"] / params ** c["alpha"] + c["B"] / tokens ** c["beta"]
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """One approach's answer to "for this much compute, what size and how many tokens?"."""
+
+    flops: float
+    approach: str
+    params: Estimate
+    tokens: Estimate
+    loss: Estimate | None
