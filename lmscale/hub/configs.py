@@ -1,15 +1,38 @@
 """A Hugging Face config.json to `ModelSettings` and back."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from etils import epath
+
+from lmscale import files
 from lmscale.errors import UserError
 from lmscale.hub.architectures import ARCHITECTURES, Architecture
 from lmscale.models.settings import ModelSettings
 
 # In any architecture: packed weights, the repository's own model code, and attention to later tokens.
 ALWAYS_ASSUMED = {"quantization_config": None, "auto_map": None, "is_causal": True, "rope_type": "default"}
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"Cannot import {name}: {error}") from error
+
+
+def read_folder(name: str, folder: epath.Path) -> tuple[Architecture, ModelSettings]:
+    with naming(name):
+        if not (folder / "config.json").exists():
+            raise UserError("it has no config.json.")
+        config = files.read_json(folder / "config.json")
+        try:
+            return architecture_of(config), read_config(config)
+        except (TypeError, AttributeError) as error:
+            raise UserError(f"config.json holds a value of the wrong type ({error}).") from error
 
 
 def architecture_of(config: Mapping[str, Any]) -> Architecture:

@@ -7,6 +7,7 @@ import os
 import re
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from etils import epath
 from flax import traverse_util
 
 from lmscale import files
-from lmscale.data.tokenizer import HubTokenizer, Tokenizer
+from lmscale.data.tokenizer import HubTokenizer
 from lmscale.errors import UserError
 from lmscale.hub import configs, snapshots, tensors
 from lmscale.hub.architectures import Architecture
@@ -27,46 +28,42 @@ BUFFERS = re.compile(r"(.*\.(attn|attention)\.(masked_)?bias|.*rotary_emb\.inv_f
 FLOATS = ("F64", "F32", "F16", "BF16")
 
 
-def import_model(name_or_folder: str) -> tuple[Weights, Tokenizer]:
-    folder = snapshots.find_folder(name_or_folder)
-    architecture, model = read_settings(name_or_folder, folder)
-    tokenizer = HubTokenizer.from_pretrained(folder)
-    if tokenizer.vocab_size > model.vocab:
-        raise UserError(
-            f"The tokenizer of {name_or_folder} has {tokenizer.vocab_size} ids but the model only "
-            f"{model.vocab} rows (vocab_size). They do not belong together."
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    architecture: Architecture
+    model: ModelSettings
+    tokenizer: HubTokenizer
+    paths: Sequence[epath.Path]
+
+    def read_weights(self) -> Weights:
+        with configs.naming(self.name), _open_tensors(self.paths) as stored:
+            params = _read_params(self.model, _match(self.architecture, self.model, stored), stored)
+        digests = {path: hashlib.sha256(value.data).hexdigest() for path, value in params.items()}
+        return Weights(
+            model=self.model,
+            params=traverse_util.unflatten_dict(params, sep="/"),
+            live_vocab=self.model.vocab,
+            precision="float32",
+            fingerprint=files.fingerprint([dataclasses.asdict(self.model), digests]),
         )
-    paths = snapshots.weight_files(name_or_folder, folder)
-    with _naming(name_or_folder), _open_tensors(paths) as stored:
-        params = _read_params(architecture, model, stored)
-    digests = {path: hashlib.sha256(value.data).hexdigest() for path, value in params.items()}
-    weights = Weights(
-        model=model,
-        params=traverse_util.unflatten_dict(params, sep="/"),
-        live_vocab=model.vocab,
-        precision="float32",
-        fingerprint=files.fingerprint([dataclasses.asdict(model), digests]),
-    )
-    return weights, tokenizer
 
 
-def read_settings(name: str, folder: epath.Path) -> tuple[Architecture, ModelSettings]:
-    if not (folder / "config.json").exists():
-        raise UserError(f"{name} holds no model: it has no config.json.")
-    config = files.read_json(folder / "config.json")
-    with _naming(name):
-        try:
-            return configs.architecture_of(config), configs.read_config(config)
-        except (TypeError, AttributeError) as error:
-            raise UserError(f"config.json holds a value of the wrong type ({error}).") from error
-
-
-@contextlib.contextmanager
-def _naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"Cannot import {name}: {error}") from error
+def open_checkpoint(name: str, folder: epath.Path) -> Checkpoint:
+    """Checks the config, the tokenizer, and every tensor's name and shape."""
+    architecture, model = configs.read_folder(name, folder)
+    with configs.naming(name):
+        tokenizer = HubTokenizer.from_pretrained(folder)
+        if tokenizer.vocab_size > model.vocab:
+            raise UserError(
+                f"its tokenizer has {tokenizer.vocab_size} ids but the model only {model.vocab} rows "
+                "(vocab_size). They do not belong together."
+            )
+        paths = snapshots.weight_files(folder)
+        if "://" not in str(folder):  # a bucket's files would have to be copied twice
+            with _open_tensors(paths) as stored:
+                _match(architecture, model, stored)
+    return Checkpoint(name, architecture, model, tokenizer, paths)
 
 
 @contextlib.contextmanager
@@ -88,9 +85,10 @@ def _open_tensors(paths: Sequence[epath.Path]) -> Iterator[dict[str, Any]]:
         yield stored
 
 
-def _read_params(
+def _match(
     architecture: Architecture, model: ModelSettings, stored: dict[str, Any]
-) -> tensors.FlatParams:
+) -> dict[str, tensors.Slot]:
+    """The place of each stored tensor, judged by the files' headers alone."""
     slots = tensors.slots(architecture, model)
     output = f"{architecture.output}.weight"
     if not any(name.startswith(architecture.prefix) for name in stored):
@@ -98,10 +96,6 @@ def _read_params(
     if model.tied and output in stored:  # a tied table may be stored under either name, or both
         embedding = next(name for name, slot in slots.items() if slot.paths == ("embedding",))
         slots[output] = slots.pop(embedding) if embedding not in stored else slots[embedding]
-        if embedding in stored and not np.array_equal(
-            *(stored[n].get_tensor(n) for n in (embedding, output))
-        ):
-            raise UserError(f"tie_word_embeddings is true, but {output} differs from {embedding}.")
 
     _refuse("are missing", slots.keys() - stored.keys())
     _refuse("are unexpected", [name for name in stored.keys() - slots.keys() if not BUFFERS.fullmatch(name)])
@@ -111,7 +105,15 @@ def _read_params(
             raise UserError(f"{name} holds {header.get_dtype()}; quantised weights are not supported.")
         if (shape := tuple(header.get_shape())) != slot.shape:
             raise UserError(f"{name} has shape {shape}, but config.json implies {slot.shape}.")
+    return slots
 
+
+def _read_params(
+    model: ModelSettings, slots: dict[str, tensors.Slot], stored: dict[str, Any]
+) -> tensors.FlatParams:
+    tables = [name for name, slot in slots.items() if slot.paths == ("embedding",)]
+    if len(tables) == 2 and not np.array_equal(*(stored[name].get_tensor(name) for name in tables)):
+        raise UserError(f"tie_word_embeddings is true, but {' and '.join(tables)} differ. Set it to false.")
     params = {path: np.zeros(shape, np.float32) for path, shape in tensors.param_shapes(model).items()}
     for name, slot in slots.items():
         slot.put(params, stored[name].get_tensor(name))

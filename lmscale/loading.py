@@ -1,0 +1,124 @@
+"""What MODEL means everywhere: one of our runs, a Hugging Face folder or a hub name."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from etils import epath
+from jax.sharding import Mesh
+
+from lmscale import files, results
+from lmscale.data.tokenizer import Tokenizer, load_tokenizer
+from lmscale.errors import UserError
+from lmscale.evaluation.model import Model
+from lmscale.hub import importing, snapshots
+from lmscale.models.settings import ModelSettings
+from lmscale.models.weights import Weights
+
+Precision = Literal["float32", "bfloat16"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model that has been found and checked, but whose weights are not yet in memory."""
+
+    origin: str  # an absolute folder or a hub name
+    model: ModelSettings
+    tokenizer: Tokenizer
+    precision: Precision
+    start_token: bool  # whether its prompts usually begin with one
+    read_weights: Callable[[Mesh | None], Weights]
+    run_folder: epath.Path | None = None
+
+    def load(
+        self,
+        *,
+        precision: Precision | None = None,
+        start_token: bool | None = None,
+        mesh: Mesh | None = None,
+        batch_tokens: int | None = None,
+    ) -> Model:
+        if precision not in (None, "float32", "bfloat16"):
+            raise UserError(f"precision must be float32 or bfloat16, not {precision!r}.")
+        weights = dataclasses.replace(self.read_weights(mesh), precision=precision or self.precision)
+        start_token = self.start_token if start_token is None else start_token
+        return Model(weights, self.tokenizer, mesh, start_token=start_token, batch_tokens=batch_tokens)
+
+
+def load(
+    model: epath.PathLike,
+    *,
+    precision: Precision | None = None,
+    start_token: bool | None = None,
+    mesh: Mesh | None = None,
+    batch_tokens: int | None = None,
+) -> Model:
+    """A run's folder, a Hugging Face folder or a hub name, ready to score and generate text.
+
+    By default a run computes in the precision that it was trained in and keeps its `eval.start_token`;
+    an import computes in true float32. Without a `mesh`, the model lies on one device.
+    """
+    source = find_model(model)
+    return source.load(precision=precision, start_token=start_token, mesh=mesh, batch_tokens=batch_tokens)
+
+
+def find_model(model: epath.PathLike) -> Source:
+    """Downloads what is missing, and raises every error that can show without reading the weights."""
+    name = os.fspath(model).strip()
+    if not name:
+        raise UserError("Name a model: a run's folder, a Hugging Face folder or a hub name.")
+    folder = epath.Path(name).expanduser()
+    if not folder.exists():
+        return _imported(name, snapshots.download(name))
+    if not folder.is_dir():
+        raise UserError(f"{name} is a file. Give the folder that holds the model.")
+    folder = absolute(folder)
+    if is_run(folder):
+        return _run(folder)
+    if (folder / "config.json").exists():
+        return _imported(str(folder), folder)
+    runs = sorted(path.parent for path in folder.glob("*/config.json") if is_run(path.parent))
+    if len(runs) == 1:
+        return _run(runs[0])
+    if runs:
+        raise UserError(f"{name} holds {len(runs)} runs. Name one: {', '.join(map(str, runs))}.")
+    if is_run(run := folder.parent.parent if folder.name.isdigit() else folder.parent):
+        raise UserError(
+            f"{name} is a part of a run. Give the run's folder, {run}, for its latest checkpoint."
+        )
+    raise UserError(f"{name} holds no model: it has no config.json, and none of its folders is a run.")
+
+
+def absolute(path: epath.Path) -> epath.Path:
+    return path if "://" in str(path) else path.resolve()
+
+
+def is_run(folder: epath.Path) -> bool:
+    if not (folder / "config.json").exists():
+        return False
+    config = files.read_json(folder / "config.json")
+    return isinstance(config, dict) and {"format", "settings"} <= config.keys()
+
+
+def _run(folder: epath.Path) -> Source:
+    from lmscale.training import checkpoints  # Orbax takes a second to import
+
+    settings = results.read_versioned(folder / "config.json")["settings"]
+    if not checkpoints.saved_steps(folder / "checkpoints"):
+        raise UserError(f"{folder} has no checkpoint yet.")
+    return Source(
+        origin=str(folder),
+        model=ModelSettings(**settings["model"]),
+        tokenizer=load_tokenizer(folder / "tokenizer"),
+        precision=settings["train"]["precision"],
+        start_token=settings["eval"]["start_token"],
+        read_weights=lambda mesh: checkpoints.load_run(folder, mesh),
+        run_folder=folder,
+    )
+
+
+def _imported(origin: str, folder: epath.Path) -> Source:
+    found = importing.open_checkpoint(origin, folder)
+    return Source(origin, found.model, found.tokenizer, "float32", False, lambda _: found.read_weights())
