@@ -85,6 +85,7 @@ def prose_documents() -> Iterator[str]:
             text = ""
 
 
+@functools.cache
 def documents() -> list[str]:
     """The same on every call, for one version of Python."""
     texts = [*rule_documents(), *prose_documents()]

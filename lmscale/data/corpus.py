@@ -1,6 +1,7 @@
 """A tokenized corpus, and the rows that training and validation read from it."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,8 +21,9 @@ __all__ = ["CleaningSettings", "Corpus", "CorpusSource", "DataSettings", "check_
 
 logger = logging.getLogger(__name__)
 
-BUILD_VERSION = 1  # raise it whenever the same input would give other tokens
+BUILD_VERSION = 2  # raise it whenever the same input would give other tokens
 PADDING = -1
+_ROUND_TRIP = "One  two\n\n\tcafé ² … 🦉."
 
 
 @dataclass(frozen=True)
@@ -84,21 +86,30 @@ class Corpus:
     def validation_rows(self, length: int, max_tokens: int | None = None) -> np.ndarray:
         """int32 (n, length + 1), in a fixed order; each source's last row is padded with -1.
 
-        With `max_tokens`, rows are taken at even intervals, and from each source by its weight.
+        With `max_tokens`, rows are taken at even intervals. The mixture's weights play no part, so runs
+        that differ only in those are scored on the same text.
         """
-        sizes = [-(-(len(stream.tokens) - 1) // length) for stream in self.validation]
-        counts = sizes
-        if max_tokens is not None and sum(sizes) * length > max_tokens:
-            weights = [source.weight for source in self.sources] if len(sizes) > 1 else [1.0]
-            counts = list(map(min, sizes, order.apportion(max(1, max_tokens // length), weights)))
-        batch = np.full((sum(counts), length + 1), PADDING, np.int32)
+        windows = [(s.tokens, range(0, len(s.tokens) - 1, length)) for s in self.validation]
+        sizes = [len(starts) for _, starts in windows]
+        wanted = sum(sizes) if max_tokens is None else min(sum(sizes), max(1, max_tokens // length))
+        batch = np.full((wanted, length + 1), PADDING, np.int32)
         rows = iter(batch)
-        for stream, size, count in zip(self.validation, sizes, counts, strict=True):
+        for (tokens, starts), count in zip(windows, order.apportion(wanted, sizes), strict=True):
             for index in range(count):
-                start = index * size // count * length
-                window = stream.tokens[start : start + length + 1]
+                window = tokens[starts[index * len(starts) // count] :][: length + 1]
                 next(rows)[: len(window)] = window
         return batch
+
+    def validation_bytes(self, rows: np.ndarray) -> float:
+        """The bytes of text in the targets of `validation_rows`: the denominator of bits per byte."""
+        targets = rows[:, 1:]
+        return float(self.tokenizer.byte_lengths[targets[targets != PADDING]].sum()) * self._byte_correction
+
+    @functools.cached_property
+    def _byte_correction(self) -> float:
+        """1, unless the tokenizer adds spaces or normalises, so that its pieces misstate the text's size."""
+        spelt = sum(int(self.tokenizer.byte_lengths[stream.tokens].sum()) for stream in self.validation)
+        return sum(stream.text_bytes for stream in self.validation) / max(spelt, 1)
 
     def training_texts(self) -> Iterator[str]:
         """The training documents as the model sees them, decoded from the stored tokens."""
@@ -119,6 +130,12 @@ def prepare_corpus(settings: DataSettings, store: epath.Path | None = None) -> C
         raise UserError(
             f"The tokenizer {settings.tokenizer!r} has no end-of-text token to separate documents with. "
             "Set data.tokenizer to sentencepiece, bytes or one that has."
+        )
+    if tokenizer and tokenizer.decode(tokenizer.encode([_ROUND_TRIP])[0]) != _ROUND_TRIP:
+        logger.warning(
+            "The tokenizer %s changes some text, such as spaces or letter case. "
+            "Bits per byte will not be comparable with a lossless tokenizer's.",
+            settings.tokenizer,
         )
     mixture = sources.parse_mixture(settings.source)
     located = [sources.locate(name, settings.data_dir) for name, _ in mixture]
@@ -150,6 +167,6 @@ def prepare_corpus(settings: DataSettings, store: epath.Path | None = None) -> C
         tokenizer,
         files.fingerprint([tokenizer.fingerprint, shares, manifest["train"], manifest["validation"]]),
         tuple(map(CorpusSource, [name for name, _ in mixture], shares, sizes)),
-        train=tuple(read_stream(folder, stream["name"], tokenizer) for stream in manifest["train"]),
-        validation=tuple(read_stream(folder, stream["name"], tokenizer) for stream in manifest["validation"]),
+        train=tuple(read_stream(folder, stream, tokenizer) for stream in manifest["train"]),
+        validation=tuple(read_stream(folder, stream, tokenizer) for stream in manifest["validation"]),
     )

@@ -2,14 +2,12 @@
 
 import contextlib
 import hashlib
-import io
 import itertools
 import sqlite3
 import urllib.parse
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import IO, Any
+from typing import Any
 
 from etils import epath
 
@@ -19,9 +17,8 @@ from lmscale.data.settings import CleaningSettings, DataSettings
 from lmscale.data.sources import Source
 from lmscale.errors import UserError
 
-MAX_DOCUMENT_CHARS = 4 * 2**20  # longer ones are cut into blocks, which bounds memory
-FEW_DOCUMENTS = 20  # with fewer, whole documents make no usable validation set
-BLOCK_CHARS = 8192
+LONG_DOCUMENT_CHARS = 4 * 2**20  # a longer one is read in parts, which bounds memory
+_READ_CHARS = 2**16
 
 
 def text_hash(text: str) -> int:
@@ -31,18 +28,6 @@ def text_hash(text: str) -> int:
 
 def read_documents(source: Source, settings: DataSettings, dropped: Counter[str]) -> Iterator[str]:
     """Counts in `dropped`, by reason, what cleaning removes."""
-    few = (
-        sum(1 for _ in itertools.islice(_cleaned(source, settings, Counter()), FEW_DOCUMENTS)) < FEW_DOCUMENTS
-    )
-    for text in _cleaned(source, settings, dropped):
-        if few or len(text) > MAX_DOCUMENT_CHARS:
-            size = min(BLOCK_CHARS, max(256, 2 ** len(text).bit_length() // 128))
-            yield from _blocks(_lines(io.StringIO(text), size), size)
-        else:
-            yield text
-
-
-def _cleaned(source: Source, settings: DataSettings, dropped: Counter[str]) -> Iterator[str]:
     # An unnamed database lives in a temporary file, so the set of seen documents does not fill memory.
     with contextlib.closing(sqlite3.connect("", check_same_thread=False)) as seen:
         seen.execute("CREATE TABLE seen (hash INTEGER PRIMARY KEY)")
@@ -65,12 +50,14 @@ def _texts(source: Source, settings: DataSettings, dropped: Counter[str]) -> Ite
     clean = settings.clean
     needed = [name for name in (clean.keep_field, clean.drop_hosts and clean.url_field) if name]
     if source.name == "builtin":
+        if needed:
+            raise UserError(f"data.clean needs the field {needed[0]!r}, which the built-in corpus lacks.")
         yield from builtin.documents()
     elif source.dataset is not None:
         yield from _record_texts(_tfds_records(source, [settings.text_field, *needed]), settings, dropped)
     for path in source.paths:
         if tables.record_format(path):
-            rows = tables.read_rows(path, [settings.text_field, *needed])
+            rows = tables.read_rows(path, [settings.text_field, *needed], others=False)
             name = str(path)
             yield from _record_texts(
                 ((f"{name}, line {line}", fields) for line, fields in rows), settings, dropped
@@ -91,11 +78,11 @@ def _tfds_records(source: Source, required: list[str]) -> Iterator[tuple[str, di
             raise UserError(
                 f"{source.name} has no field {missing[0]!r}, only {list(record)}. Set data.text_field."
             )
-        values = {name: record[name] for name in required}
-        yield (
-            f"{source.name}, record {number}",
-            {k: v.decode() if isinstance(v, bytes) else v for k, v in values.items()},
-        )
+        where = f"{source.name}, record {number}"
+        try:
+            yield where, {k: v.decode() if isinstance(v := record[k], bytes) else v for k in required}
+        except UnicodeDecodeError as error:
+            raise UserError(f"{where} is not UTF-8 text ({error.reason}). Check data.text_field.") from error
 
 
 def _record_texts(
@@ -106,7 +93,8 @@ def _record_texts(
         text = fields[settings.text_field]
         if not isinstance(text, str | None):
             raise UserError(
-                f"{where}: {settings.text_field!r} holds {type(text).__name__}, not text. Set data.text_field."
+                f"{where}: {settings.text_field!r} holds {type(text).__name__}, not text. "
+                "Set data.text_field."
             )
         if reason := _reason_to_drop(fields, settings.clean, hosts, where):
             dropped[reason] += 1
@@ -148,53 +136,26 @@ def _host(url: str) -> str:
 
 def _plain_texts(path: epath.Path, unit: str) -> Iterator[str]:
     with open_text(path) as file:
-        if unit == "line":
-            yield from (
-                line.removesuffix("\n") for line in _lines(file, MAX_DOCUMENT_CHARS) if not line.isspace()
-            )
-            return
-        lines = _lines(file, BLOCK_CHARS)
         if unit == "file":
-            yield from _whole_or_blocks(lines)
+            yield from _whole_or_parts(iter(lambda: file.read(_READ_CHARS), ""))
+            return
+        lines = iter(lambda: file.readline(2 * LONG_DOCUMENT_CHARS), "")
+        if unit == "line":
+            yield from (line.removesuffix("\n") for line in lines if not line.isspace())
             return
         for is_blank, paragraph in itertools.groupby(lines, str.isspace):
             if not is_blank:
-                yield from (text.removesuffix("\n") for text in _whole_or_blocks(paragraph))
+                yield from (text.removesuffix("\n") for text in _whole_or_parts(paragraph))
 
 
-def _whole_or_blocks(lines: Iterator[str]) -> Iterator[str]:
-    head, size = [], 0
-    for line in lines:
-        head.append(line)
-        if (size := size + len(line)) > MAX_DOCUMENT_CHARS:
-            yield from _blocks(itertools.chain(head, lines), BLOCK_CHARS)
-            return
-    yield "".join(head)
-
-
-def _lines(file: IO[str], limit: int) -> Iterator[str]:
-    """Lines with their ends. One longer than `limit` comes in parts, cut before a space if it has any."""
-    rest = ""
-    while line := rest + file.readline(limit - len(rest)):
-        cut = line.rfind(" ") if len(line) == limit and not line.endswith("\n") else -1
-        if cut > 0 and not line[:cut].isspace():
-            line, rest = line[:cut], line[cut:]
-        else:
-            rest = ""
-        yield line
-
-
-def _blocks(lines: Iterable[str], size: int) -> Iterator[str]:
-    """Contiguous runs of lines, of about `size` characters, that join up to the original text.
-
-    A line's own hash decides whether a block ends after it, so an edit moves no distant boundary.
-    """
-    block, length = [], 0
-    for line in lines:
-        block.append(line)
-        length += len(line)
-        if length >= 3 * size or (2 * length >= size and zlib.crc32(line.encode()) % size < 2 * len(line)):
-            yield "".join(block)
-            block, length = [], 0
-    if block:
-        yield "".join(block)
+def _whole_or_parts(pieces: Iterable[str]) -> Iterator[str]:
+    """Joins the pieces. If that would be too long, each part still counts as a long document."""
+    held, size = [], 0
+    for piece in pieces:
+        held.append(piece)
+        if (size := size + len(piece)) > 2 * (LONG_DOCUMENT_CHARS + _READ_CHARS):
+            text, least = "".join(held), LONG_DOCUMENT_CHARS + 1
+            end = text.find("\n", least, least + _READ_CHARS) + 1 or least + 1
+            yield text[:end]
+            held, size = [text[end:]], size - end
+    yield "".join(held)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from etils import epath
@@ -21,14 +21,18 @@ def json_rows(path: epath.Path) -> Iterator[tuple[int, dict[str, Any]]]:
             raise UserError(
                 f'{path}, line {line}: each record must be a JSON object, like {{"text": "..."}}.'
             )
-        level: list[Any] = [value]
-        for _ in range(MAX_NESTING):
-            children = (c for item in level for c in (item.values() if isinstance(item, dict) else item))
-            if not (level := [child for child in children if isinstance(child, dict | list)]):
-                break
-        else:
+        if _too_deep(value):
             raise _bad_json(path, line, RecursionError())
         yield line, value
+
+
+def _too_deep(record: dict[str, Any]) -> bool:
+    values: Iterable[Any] = record.values()
+    for _ in range(MAX_NESTING):
+        if not (nested := [value for value in values if isinstance(value, (dict, list))]):
+            return False
+        values = [value for item in nested for value in (item.values() if isinstance(item, dict) else item)]
+    return True
 
 
 def _bad_json(path: epath.Path, line: int, error: Exception) -> UserError:

@@ -17,6 +17,8 @@ class CleaningSettings:
     drop_duplicates: Annotated[bool, "Keep only the first copy of each document in a source."] = False
 
     def __post_init__(self) -> None:
+        if isinstance(self.drop_hosts, str) or not all(host.strip() for host in self.drop_hosts):
+            raise UserError(f"data.clean.drop_hosts must be a list of host names, not {self.drop_hosts!r}.")
         if self.keep_field is None and self.keep_minimum != CleaningSettings.keep_minimum:
             raise UserError("data.clean.keep_minimum needs data.clean.keep_field, the field to compare.")
 

@@ -21,6 +21,7 @@ _HUB_SOURCE = re.compile(
     r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<path>.*))?"
 )
 _NOT_DATA = re.compile(r"(README|LICENSE)(\.\w+)?|_SUCCESS|dataset_infos?\.json")
+_HELD_OUT_WORDS = {"test", "valid", "validation", "val", "dev"}
 _REHASH_BELOW_BYTES = 16 * 2**20
 
 
@@ -74,11 +75,18 @@ def locate(name: str, data_dir: str | None) -> Source:
 
 
 def _list_files(name: str) -> list[epath.Path]:
+    if is_remote(name) and not name.startswith("gs://"):
+        raise UserError(f"Cannot read {name}: only gs:// and hf:// addresses are supported. Download it.")
+    try:
+        return _matching_files(name)
+    except OSError as error:
+        raise UserError(f"Cannot list {name}: {error}") from error
+
+
+def _matching_files(name: str) -> list[epath.Path]:
     root = epath.Path(name).expanduser()
     if root.is_dir():
-        paths = _folder_files(root)
-        names = _without_held_out_splits([os.fspath(path)[len(os.fspath(root)) :] for path in paths], name)
-        paths = [path for path in paths if os.fspath(path)[len(os.fspath(root)) :] in names]
+        paths = _without_held_out_splits(_folder_files(root), root)
     elif root.exists():
         paths = [root]
     else:
@@ -103,22 +111,18 @@ def _is_data(name: str) -> bool:
     return not name.startswith(".") and not _NOT_DATA.fullmatch(name)
 
 
-def _without_held_out_splits(names: list[str], source: str) -> set[str]:
+def _without_held_out_splits(paths: list[epath.Path], root: epath.Path) -> list[epath.Path]:
     """A data set's folder often has its test split beside its training split. Never train on that unasked."""
-    words = {name: set(re.split("[^a-z]+", name.lower())) for name in names}
-    held_out = [
-        n
-        for n in names
-        if words[n] & {"test", "valid", "validation", "val", "dev"} and "train" not in words[n]
-    ]
+    words = {path: set(re.split("[^a-z]+", str(path.relative_to(root)).lower())) for path in paths}
+    held_out = {path for path in paths if words[path] & _HELD_OUT_WORDS and "train" not in words[path]}
     if not held_out or not any("train" in found for found in words.values()):
-        return set(names)
+        return paths
     logger.warning(
-        "%s has a training split, so %d test or validation files, such as %s, are left out. "
+        "%s has a training split, so test and validation files are left out (%d, such as %s). "
         "To include them, use a glob.",
-        *(source, len(held_out), held_out[0].lstrip("/")),
+        *(root, len(held_out), min(held_out).name),
     )
-    return set(names) - set(held_out)
+    return [path for path in paths if path not in held_out]
 
 
 def _file_identity(path: epath.Path) -> str:

@@ -32,6 +32,7 @@ MANIFEST = "corpus.json"
 class Stream:
     tokens: np.ndarray
     offsets: np.ndarray
+    text_bytes: int  # of the documents before they were tokenized
 
     def documents(self) -> Iterator[np.ndarray]:
         for index in range(len(self.offsets) - 1):
@@ -42,30 +43,44 @@ def _dtype(tokenizer: Tokenizer) -> str:
     return "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
 
 
-class StreamWriter(contextlib.ExitStack):
+class StreamWriter:
     def __init__(self, folder: epath.Path, name: str, tokenizer: Tokenizer) -> None:
-        super().__init__()
-        self.name, self.size, self.digest = name, 0, hashlib.sha256()
-        self._tokenizer = tokenizer
-        self._tokens = self.enter_context((folder / f"{name}.tokens").open("wb"))
-        self._offsets = self.enter_context((folder / f"{name}.offsets").open("wb"))
-        self._offsets.write(np.zeros(1, "<i8").tobytes())
+        self._folder, self._name, self._dtype = folder, name, _dtype(tokenizer)
+        self._end = np.array([tokenizer.end_id], self._dtype)
+        self._size, self._text_bytes, self._digest = 0, 0, hashlib.sha256()
+        self._tokens: list[np.ndarray] = []
+        self._offsets: list[int] = []
 
-    def write(self, documents: Sequence[np.ndarray]) -> None:
-        if not documents:
-            return
-        lengths = np.array([len(ids) for ids in documents])
-        tokens = np.concatenate(documents).astype(_dtype(self._tokenizer))
-        data = np.insert(tokens, np.cumsum(lengths) - lengths, self._tokenizer.end_id or 0).tobytes()
-        self._tokens.write(data)
-        self.digest.update(data)
-        self._offsets.write((self.size + np.cumsum(lengths + 1)).astype("<i8").tobytes())
-        self.size += len(tokens) + len(lengths)
+    def add(self, ids: np.ndarray, text_bytes: int, continues: bool = False) -> None:
+        if not continues:
+            self._offsets.append(self._size)
+            self._tokens.append(self._end)
+            self._size += 1
+        self._tokens.append(ids)
+        self._size += len(ids)
+        self._text_bytes += text_bytes
+
+    def flush(self) -> None:
+        tokens = np.concatenate(self._tokens or [[]]).astype(self._dtype)
+        self._digest.update(tokens.data)
+        for suffix, values in ("tokens", tokens), ("offsets", np.array(self._offsets, "<i8")):
+            with open(self._folder / f"{self._name}.{suffix}", "ab") as file:
+                file.write(values.data)
+        self._tokens, self._offsets = [], []
+
+    def finish(self) -> dict[str, Any]:
+        """The stream's entry in the manifest."""
+        self._offsets.append(self._size)
+        self.flush()
+        digest = self._digest.hexdigest()
+        return {"name": self._name, "tokens": self._size, "bytes": self._text_bytes, "sha256": digest}
 
 
-def read_stream(folder: epath.Path, name: str, tokenizer: Tokenizer) -> Stream:
-    offsets = np.asarray(np.memmap(folder / f"{name}.offsets", "<i8", mode="r"))
-    return Stream(np.asarray(np.memmap(folder / f"{name}.tokens", _dtype(tokenizer), mode="r")), offsets)
+def read_stream(folder: epath.Path, entry: dict[str, Any], tokenizer: Tokenizer) -> Stream:
+    def mapped(suffix: str, dtype: str) -> np.ndarray:
+        return np.asarray(np.memmap(folder / f"{entry['name']}.{suffix}", dtype, mode="r"))
+
+    return Stream(mapped("tokens", _dtype(tokenizer)), mapped("offsets", "<i8"), entry["bytes"])
 
 
 def _read_manifest(folder: epath.Path, warn: bool = True) -> dict[str, Any] | None:
@@ -77,7 +92,7 @@ def _read_manifest(folder: epath.Path, warn: bool = True) -> dict[str, Any] | No
         if all((folder / name).stat().length == size for name, size in manifest["files"].items()):
             load_tokenizer(folder)
             return manifest
-    except (UserError, FileNotFoundError):
+    except (UserError, FileNotFoundError, KeyError):
         pass
     if warn:
         logger.warning("The tokens in %s are damaged and will be replaced.", folder)
@@ -145,9 +160,8 @@ def _fill(
                 manifest = build(partial)
                 manifest["files"] = {path.name: path.stat().length for path in sorted(partial.iterdir())}
             results.write_versioned(partial / MANIFEST, manifest)
-            for (
-                path
-            ) in partial.iterdir():  # so that a power cut cannot leave files of the right size but unwritten
+            # Otherwise a power cut could leave files that have the right size but were never written.
+            for path in partial.iterdir():
                 with open(path, "rb") as file:
                     os.fsync(file.fileno())
             folder.rmtree(missing_ok=True)

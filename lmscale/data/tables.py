@@ -25,14 +25,17 @@ def record_format(path: epath.PathLike) -> str | None:
     return extension if extension in ("jsonl", "ndjson", "json", "csv", "tsv", "parquet") else None
 
 
-def read_rows(path: epath.PathLike, required: Sequence[str] = ()) -> Iterator[Row]:
-    """Streams records that all have the `required` fields, spelt as given whatever their case in the file."""
+def read_rows(path: epath.PathLike, required: Sequence[str] = (), others: bool = True) -> Iterator[Row]:
+    """Streams records that all have the `required` fields, spelt as given whatever their case in the file.
+
+    Without `others`, the remaining fields may be left out, which makes wide Parquet files quick to read.
+    """
     path = epath.Path(path)
     kind = record_format(path)
     if kind in ("jsonl", "ndjson", "json"):
         records = json_rows(path)
     elif kind == "parquet":
-        records = _parquet_rows(path)
+        records = _parquet_rows(path, () if others else required)
     else:
         records = delimited_rows(path, required, usual_delimiter="," if kind == "csv" else "\t")
     for line, fields in records:
@@ -48,14 +51,15 @@ def read_rows(path: epath.PathLike, required: Sequence[str] = ()) -> Iterator[Ro
         yield Row(line, fields)
 
 
-def _parquet_rows(path: epath.Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def _parquet_rows(path: epath.Path, wanted: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with open_bytes(path) as file:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            batches = table.iter_batches(batch_size=128, use_threads=False)
+            found = wanted and set(wanted) <= set(table.schema_arrow.names)
+            batches = table.iter_batches(128, columns=list(wanted) if found else None, use_threads=False)
             yield from enumerate((record for batch in batches for record in batch.to_pylist()), 1)
     except pyarrow.ArrowException as error:
-        raise UserError(f"{path} is not a whole Parquet file: {error}") from error
+        raise UserError(f"{path} is not a whole Parquet file: {str(error).splitlines()[0]}") from error

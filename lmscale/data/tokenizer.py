@@ -133,16 +133,20 @@ class SentencePieceTokenizer(Tokenizer):
         return tokenizer
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [ids.tolist() for ids in self.encode_documents(texts)]
+
+    def encode_documents(self, texts: Sequence[str]) -> list[np.ndarray]:
         # A literal space mark would decode as a space, so it is spelt in bytes.
         split_texts = [text.split(SPACE_MARK) for text in texts]
         parts = [part for split in split_texts for part in split]
-        encoded = iter(self._model.encode(parts, num_threads=CORES) if parts else [])
+        threads = min(CORES, len(parts))
+        encoded = iter(self._model.encode(parts, return_type="numpy", num_threads=threads) if parts else [])
         rows = []
         for split in split_texts:
-            ids = next(encoded)
+            pieces = [next(encoded)]
             for _ in split[1:]:
-                ids += self._space_mark_ids + next(encoded)
-            rows.append(ids)
+                pieces += [self._space_mark_ids, next(encoded)]
+            rows.append(np.concatenate(pieces, dtype=np.int32) if len(pieces) > 1 else pieces[0])
         return rows
 
     def decode(self, ids: Sequence[int]) -> str:
