@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,9 +28,19 @@ class Source:
     model: ModelSettings
     tokenizer: Tokenizer
     precision: Precision
-    start_token: bool  # whether its prompts usually begin with one
+    start_ids: Sequence[int]  # what its prompts usually begin with
     read_weights: Callable[[Mesh | None], Weights]
     run_folder: epath.Path | None = None
+
+    def uses_start_token(self, asked: bool | None) -> bool:
+        """What was asked for, or else the model's habit."""
+        if asked is not False and self.start_ids and list(self.start_ids) != [self.tokenizer.end_id]:
+            raise UserError(
+                f"The tokenizer of {self.origin} starts every text with the ids {self.start_ids}, but lmscale "
+                f"can start one only with the end-of-text token, {self.tokenizer.end_id}. Set start_token to "
+                "False to use the model with none, which may lower its scores."
+            )
+        return bool(self.start_ids) if asked is None else asked
 
     def load(
         self,
@@ -42,8 +52,8 @@ class Source:
     ) -> Model:
         if precision not in (None, "float32", "bfloat16"):
             raise UserError(f"precision must be float32 or bfloat16, not {precision!r}.")
+        start_token = self.uses_start_token(start_token)
         weights = dataclasses.replace(self.read_weights(mesh), precision=precision or self.precision)
-        start_token = self.start_token if start_token is None else start_token
         return Model(weights, self.tokenizer, mesh, start_token=start_token, batch_tokens=batch_tokens)
 
 
@@ -108,12 +118,14 @@ def _run(folder: epath.Path) -> Source:
     settings = results.read_versioned(folder / "config.json")["settings"]
     if not checkpoints.saved_steps(folder / "checkpoints"):
         raise UserError(f"{folder} has no checkpoint yet.")
+    tokenizer = load_tokenizer(folder / "tokenizer")
+    starts = settings["eval"]["start_token"] and tokenizer.end_id is not None
     return Source(
         origin=str(folder),
         model=ModelSettings(**settings["model"]),
-        tokenizer=load_tokenizer(folder / "tokenizer"),
+        tokenizer=tokenizer,
         precision=settings["train"]["precision"],
-        start_token=settings["eval"]["start_token"],
+        start_ids=[tokenizer.end_id] if starts else [],
         read_weights=lambda mesh: checkpoints.load_run(folder, mesh),
         run_folder=folder,
     )
@@ -121,4 +133,6 @@ def _run(folder: epath.Path) -> Source:
 
 def _imported(origin: str, folder: epath.Path) -> Source:
     found = importing.open_checkpoint(origin, folder)
-    return Source(origin, found.model, found.tokenizer, "float32", False, lambda _: found.read_weights())
+    return Source(
+        origin, found.model, found.tokenizer, "float32", found.start_ids, lambda _: found.read_weights()
+    )

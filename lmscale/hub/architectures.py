@@ -42,6 +42,9 @@ class Architecture:
     layer_kinds: tuple[str, str, str] | None = None
     # Other keys that must agree with the settings: their name -> attribute of ModelSettings.
     echoes: Mapping[str, str] = field(default_factory=dict)
+    absent: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes for such keys
+    # Written on export, for those who train further. Import is for inference and has no dropout.
+    dropouts: Mapping[str, str] = field(default_factory=lambda: {"attention_dropout": "attention_dropout"})
 
 
 def linear(paths: str, **options: bool) -> Module:
@@ -67,6 +70,7 @@ _GPT_KEYS = {
     "layer_norm_epsilon": Key("norm_epsilon", 1e-5),
     "tie_word_embeddings": Key("tied", True),
 }
+_GPT_DROPOUTS = {"embd_pdrop": "dropout", "resid_pdrop": "dropout", "attn_pdrop": "attention_dropout"}
 _GPT_BLOCK = {
     "ln_1": Module("attention_norm"),
     "attn.c_attn": Module(QKV),
@@ -96,6 +100,7 @@ GPT2 = Architecture(
     modules={"wte": Module("embedding"), "wpe": Module("position_embedding"), "ln_f": Module("final_norm")},
     layers="h",
     block=_GPT_BLOCK,
+    dropouts=_GPT_DROPOUTS,
 )
 
 GPT1 = Architecture(
@@ -116,6 +121,7 @@ GPT1 = Architecture(
     modules={"tokens_embed": Module("embedding"), "positions_embed": Module("position_embedding")},
     layers="h",
     block=_GPT_BLOCK,
+    dropouts=_GPT_DROPOUTS,
 )
 
 GPT_NEO = Architecture(
@@ -150,6 +156,11 @@ GPT_NEO = Architecture(
     },
     scales_attention=False,
     layer_kinds=("attention_types", "global", "local"),
+    dropouts={
+        "embed_dropout": "dropout",
+        "resid_dropout": "dropout",
+        "attention_dropout": "attention_dropout",
+    },
 )
 
 GPT_NEOX = Architecture(
@@ -183,6 +194,7 @@ GPT_NEOX = Architecture(
         "mlp.dense_4h_to_h": linear("mlp/down"),
     },
     output="embed_out",
+    dropouts={"hidden_dropout": "dropout", "attention_dropout": "attention_dropout"},
 )
 
 _LLAMA_KEYS = {
@@ -223,6 +235,7 @@ LLAMA = Architecture(
         "mlp.down_proj": linear("mlp/down"),
     },
     echoes={"head_dim": "head_dim", "mlp_bias": "bias"},
+    absent={"mlp_bias": False},
 )
 
 QWEN3 = Architecture(
@@ -246,6 +259,7 @@ QWEN3 = Architecture(
         "self_attn.k_norm": Module("attention/key_norm"),
     },
     echoes={"head_dim": "head_dim"},
+    absent={"head_dim": 128},
 )
 
 # Export takes the first that fits.

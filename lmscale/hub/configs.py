@@ -14,6 +14,16 @@ from lmscale.models.settings import ModelSettings
 
 # In any architecture: packed weights, the repository's own model code, and attention to later tokens.
 ALWAYS_ASSUMED = {"quantization_config": None, "auto_map": None, "is_causal": True, "rope_type": "default"}
+DERIVED = ("mlp_width", "kv_heads")  # may be null
+# transformers lets these names override an architecture's own: their name -> attribute of ModelSettings.
+SYNONYMS = {
+    "hidden_size": "width",
+    "num_attention_heads": "num_heads",
+    "num_hidden_layers": "layers",
+    "max_position_embeddings": "context",
+    "rope_theta": "rotary_base",
+    "partial_rotary_factor": "rotary_fraction",
+}
 
 
 @contextlib.contextmanager
@@ -31,7 +41,9 @@ def read_folder(name: str, folder: epath.Path) -> tuple[Architecture, ModelSetti
         config = files.read_json(folder / "config.json")
         try:
             return architecture_of(config), read_config(config)
-        except (TypeError, AttributeError) as error:
+        except UserError:
+            raise
+        except (TypeError, ValueError, AttributeError) as error:
             raise UserError(f"config.json holds a value of the wrong type ({error}).") from error
 
 
@@ -55,6 +67,8 @@ def read_config(config: Mapping[str, Any]) -> ModelSettings:
         value = rope.get(key.nested, config.get(name, key.default))
         if key.words and value not in key.words:
             raise UserError(f"{name}={value!r} is not one of {', '.join(key.words)}.")
+        if not _same_kind(value, key.default) and not (value is None and key.setting in DERIVED):
+            raise UserError(f"{name}={value!r} is of the wrong type.")
         values[key.setting] = key.words[value] if key.words else value
     if architecture.layer_kinds:
         name, dense, banded = architecture.layer_kinds
@@ -66,8 +80,11 @@ def read_config(config: Mapping[str, Any]) -> ModelSettings:
             raise UserError(f"{name}={runs} is not supported: layers must alternate {dense} and {banded}.")
     model = ModelSettings(**values)
 
-    for name, expected in (ALWAYS_ASSUMED | _implied(architecture, model)).items():
-        value = rope.get(name, config.get(name))
+    if set(config.get("layer_types") or ()) - {"full_attention"}:
+        raise UserError(f"layer_types={config['layer_types']} is not supported: only full_attention is.")
+    synonyms = {name: getattr(model, attribute) for name, attribute in SYNONYMS.items()}
+    for name, expected in (ALWAYS_ASSUMED | synonyms | _implied(architecture, model)).items():
+        value = rope.get(name, config.get(name, architecture.absent.get(name)))
         if value is not None and value != expected:
             raise UserError(f"{name}={value!r} is not supported: lmscale can express only {expected!r} here.")
     return model
@@ -84,6 +101,7 @@ def write_config(architecture: Architecture, model: ModelSettings) -> dict[str, 
             value = next((theirs for theirs, ours in key.words.items() if ours == value), None)
         if value is not None:
             config[name] = float(value) if isinstance(key.default, float) else value
+    config |= {name: float(getattr(model, setting)) for name, setting in architecture.dropouts.items()}
     if architecture.layer_kinds:
         name, dense, banded = architecture.layer_kinds
         config[name] = [[[banded if model.window_of(layer) else dense for layer in range(model.layers)], 1]]
@@ -95,6 +113,11 @@ def explicit(model: ModelSettings) -> ModelSettings:
     return dataclasses.replace(
         model, heads=model.num_heads, kv_heads=model.num_kv_heads, mlp_width=model.mlp_dim
     )
+
+
+def _same_kind(value: Any, default: Any) -> bool:
+    kind = int if default is None else type(default)
+    return type(value) is kind or (kind is float and type(value) is int)
 
 
 def _implied(architecture: Architecture, model: ModelSettings) -> dict[str, Any]:

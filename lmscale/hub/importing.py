@@ -36,6 +36,12 @@ class Checkpoint:
     tokenizer: HubTokenizer
     paths: Sequence[epath.Path]
 
+    @property
+    def start_ids(self) -> list[int]:
+        """What its tokenizer puts before every text."""
+        encoding = self.tokenizer.backend.encode("a")
+        return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
+
     def read_weights(self) -> Weights:
         with configs.naming(self.name), _open_tensors(self.paths) as stored:
             params = _read_params(self.model, _match(self.architecture, self.model, stored), stored)
@@ -54,6 +60,10 @@ def open_checkpoint(name: str, folder: epath.Path) -> Checkpoint:
     architecture, model = configs.read_folder(name, folder)
     with configs.naming(name):
         tokenizer = HubTokenizer.from_pretrained(folder)
+        if (options := folder / "tokenizer_config.json").exists():
+            tokenizer.backend.encode_special_tokens = bool(
+                files.read_json(options).get("split_special_tokens")
+            )
         if tokenizer.vocab_size > model.vocab:
             raise UserError(
                 f"its tokenizer has {tokenizer.vocab_size} ids but the model only {model.vocab} rows "
@@ -89,6 +99,10 @@ def _match(
     architecture: Architecture, model: ModelSettings, stored: dict[str, Any]
 ) -> dict[str, tensors.Slot]:
     """The place of each stored tensor, judged by the files' headers alone."""
+    if model.layers > len(stored):
+        raise UserError(f"config.json has {model.layers} layers, but there are only {len(stored)} tensors.")
+    if "lm_head.weight" in stored:  # transformers 5 can save every architecture's under this name
+        architecture = dataclasses.replace(architecture, output="lm_head")
     slots = tensors.slots(architecture, model)
     output = f"{architecture.output}.weight"
     if not any(name.startswith(architecture.prefix) for name in stored):

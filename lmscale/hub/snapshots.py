@@ -71,6 +71,6 @@ def _explaining(name: str, fetch: Callable[[], epath.Path]) -> epath.Path:
     except Exception as error:  # the hub's client lets its HTTP library's own errors through
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise UserError(
-            f"There is no folder {name!r}, and the Hugging Face hub cannot supply a model of that name. Check "
-            f"the spelling, the network and, for a gated model, HF_TOKEN. The hub's client said: {reason}"
+            f"There is no folder {name!r}, and the Hugging Face hub cannot supply a model of that name. "
+            f"Check the spelling, the network and, for a gated model, HF_TOKEN. Its client said: {reason}"
         ) from error
