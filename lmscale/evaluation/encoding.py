@@ -66,6 +66,13 @@ class Encoder:
         kept = np.array(tokens[-self.context - 1 :], np.int32)
         return Request(kept, len(after), truncated=len(kept) < len(tokens))
 
+    def continuation(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
+        """Decoded after the prompt's last piece, since some decoders drop a space that opens a text."""
+        before = self.tokenizer.decode(prompt[-1:])
+        if "\ufffd" in before:  # part of a character, which might combine with what follows
+            return self.tokenizer.decode(ids)
+        return self.tokenizer.decode([prompt[-1], *ids])[len(before) :]
+
     def windows(self, ids: list[int], stride: int) -> Iterator[Request]:
         """The first window scores all that fits; each later one scores `stride` more, in a full context."""
         tokens = np.array(self.start("Scoring a document's first token") + ids, np.int32)

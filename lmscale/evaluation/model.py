@@ -2,7 +2,8 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import numbers
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -13,11 +14,14 @@ from jax.sharding import Mesh
 from lmscale import files
 from lmscale.data.tokenizer import Tokenizer
 from lmscale.errors import UserError
+from lmscale.evaluation.decoding import decode
 from lmscale.evaluation.encoding import Encoder, Request
 from lmscale.evaluation.interface import Scored
 from lmscale.evaluation.network import Network
 from lmscale.evaluation.prefix_tree import Lane, build_lanes
 from lmscale.evaluation.scoring import score_lanes
+from lmscale.evaluation.search import Rules, Search, choose_strategy, sampling_keys
+from lmscale.evaluation.stops import cut, stop_table
 from lmscale.models.weights import Weights
 from lmscale.parallel.sharding import MESH_AXES
 
@@ -77,7 +81,9 @@ class Model:
 
     def score(self, pairs: Sequence[tuple[str, str]]) -> list[Scored]:
         """Each continuation given its context, in input order. Contexts too long lose their start."""
-        if any(isinstance(pair, str) or len(pair) != 2 for pair in pairs):
+        if not isinstance(pairs, Collection) or not all(
+            _are_texts(pair) and len(pair) == 2 for pair in pairs
+        ):
             raise UserError('score takes a list of pairs, such as [("The sky is", " blue")].')
         # Sorted, so that requests with a common prefix fall into the same portion.
         order = sorted(range(len(pairs)), key=lambda index: pairs[index][0])
@@ -102,9 +108,57 @@ class Model:
         )
         return self._score(requests, len(texts))
 
+    def generate(
+        self,
+        prompts: Sequence[str],
+        max_tokens: int = 64,
+        stop: Sequence[str] = (),
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        beams: int = 1,
+        length_penalty: float = 0.6,
+        seed: int = 0,
+    ) -> list[str]:
+        """Each prompt's continuation, cut before the earliest stop string or the end-of-text token.
+
+        A sample depends on the seed and its prompt, not on the other prompts; repeats of a prompt differ.
+        """
+        _require_texts(prompts)
+        context = self.weights.model.context
+        if not (isinstance(max_tokens, numbers.Integral) and 0 < max_tokens < context):
+            raise UserError(
+                f"max_tokens must be a whole number from 1 to {context - 1}, not {max_tokens!r}: "
+                f"the prompt and its continuation share the model's context of {context} tokens."
+            )
+        strategy = choose_strategy(
+            temperature, top_k, top_p, beams, length_penalty, self.tokenizer.vocab_size
+        )
+        stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        rules = Rules(stop_table(self.tokenizer, stops), max_tokens)
+        room, truncated = context - max_tokens, 0
+        outputs = [""] * len(prompts)
+        order = sorted(range(len(prompts)), key=prompts.__getitem__)
+        keys = sampling_keys(seed, (prompts[index] for index in order))
+        limit = PORTION_CHARACTERS * self._network.lanes
+        for portion in _portions(order, lambda index: len(prompts[index]) + beams * max_tokens, limit):
+            encoded = map(self._encoder.prompt, self._encode([prompts[index] for index in portion]))
+            whole = [np.array(ids, np.int32) for ids in encoded]
+            truncated += sum(len(ids) > room for ids in whole)
+            search = Search.start(np.stack([next(keys) for _ in portion]), beams, max_tokens)
+            answers = decode(self._network, [ids[-room:] for ids in whole], search, strategy, rules)
+            for index, ids, answer in zip(portion, whole, answers, strict=True):
+                outputs[index] = cut(self._encoder.continuation(ids[-1:].tolist(), answer), stops)
+        if truncated:
+            logger.warning(
+                "%d of %d prompts left no room for %d new tokens and lost their start.",
+                *(truncated, len(prompts), max_tokens),
+            )
+        return outputs
+
     def _encode(self, texts: Sequence[str]) -> Iterator[list[int]]:
-        if isinstance(texts, str):
-            raise UserError('Pass a list of texts, such as ["Once"], not one string.')
+        _require_texts(texts)
         for portion in _portions(texts, len, PORTION_CHARACTERS):
             yield from self.tokenizer.encode(portion)
 
@@ -126,12 +180,22 @@ class Model:
             np.add.at(tokens, owners, [request.scored for request in members])
             truncated += sum(request.truncated for request in members)
         if truncated:
-            logger.info(
+            logger.warning(
                 "%d of %d contexts were too long for the model and lost their start.", truncated, count
             )
         return list(
             itertools.starmap(Scored, zip(logprobs.tolist(), greedy.tolist(), tokens.tolist(), strict=True))
         )
+
+
+def _are_texts(texts: Sequence[str]) -> bool:
+    is_list = isinstance(texts, Collection) and not isinstance(texts, str)
+    return is_list and all(isinstance(text, str) for text in texts)
+
+
+def _require_texts(texts: Sequence[str]) -> None:
+    if not _are_texts(texts):
+        raise UserError('Pass a list of texts, such as ["Once"].')
 
 
 def _portions(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +14,24 @@ from jaxtyping import Array
 
 from lmscale.errors import UserError
 from lmscale.models import transformer
-from lmscale.models.attention import Visibility
+from lmscale.models.cache import TREE_BLOCK, PathCache
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.models.transformer import Params, Transformer
 from lmscale.models.weights import Weights
+from lmscale.parallel import hosts
 from lmscale.parallel.sharding import RULES, constrain, partition_spec, shardings_of
 
 # A context this short is not worth compiling more than one cache size for.
 SHORT_CONTEXT = 128
+SMALL_MODEL = 2**19  # layers × width²: about six million parameters
+
+Pair = tuple[Array, Array]  # one layer's keys and values
+
+
+class Row(NamedTuple):
+    hidden: Array
+    path: list[Pair]  # for the next row
+    stored: list[Pair]  # of this row's nodes
 
 
 class NonFiniteError(UserError):
@@ -55,9 +66,25 @@ class Network:
         """How many ways a batch's rows are split over devices."""
         return math.prod(self.mesh.shape.get(axis, 1) for axis in RULES["batch"])
 
-    def __call__(self, tokens: Array, positions: Array, caches: list[Any], mask: Array | None = None) -> Any:
+    @property
+    def is_small(self) -> bool:
+        """Whether compiling one more shape would take longer than the padding that it saves."""
+        return self.model.layers * self.model.width**2 < SMALL_MODEL
+
+    def __call__(self, tokens: Array, positions: Array, caches: list[Any]) -> Any:
         module = Transformer(self.model, self.execution)
-        return module.apply({"params": self.params}, tokens, positions, Visibility(mask=mask), caches)
+        return module.apply({"params": self.params}, tokens, positions, caches=caches)
+
+    def row_length(self, nodes: int) -> int:
+        """How many tree nodes to run at once when `nodes` are waiting. There are at most two answers."""
+        few = nodes <= self.batch_tokens // 2 and not self.is_small
+        block = min(TREE_BLOCK, self.batch_tokens)
+        return max(1, self.batch_tokens // (4 if few else 1) // block) * block
+
+    def run_row(self, tokens: np.ndarray, positions: np.ndarray, path: list[Pair]) -> "Row":
+        """Each lane's next nodes of a prefix tree, given the path to them."""
+        hosts.doing("running prompts through the model")
+        return _run_row(self, self.by_rows(tokens), self.by_rows(positions), path)
 
     def logits(self, hidden: Array) -> Array:
         flat = transformer.logits(self.params, hidden.reshape(-1, hidden.shape[-1]), self.live_vocab)
@@ -68,8 +95,8 @@ class Network:
         context = self.model.context
         return context if context <= SHORT_CONTEXT else min(context, power_of_two(max(tokens, 32)))
 
-    def empty_caches(self, rows: int, slots: int) -> list[tuple[Array, Array]]:
-        shape = (rows, self.model.num_kv_heads, slots, self.model.head_dim)
+    def empty_path(self, slots: int) -> list[Pair]:
+        shape = (self.lanes, self.model.num_kv_heads, slots, self.model.head_dim)
         return _zeros(shape, self.execution.precision, self.model.layers)
 
     def by_rows(self, array: np.ndarray) -> Array:
@@ -77,12 +104,19 @@ class Network:
         spec = partition_spec(array.shape[:1], ("batch",), self.mesh)
         return _put(array, NamedSharding(self.mesh, spec))
 
-    def everywhere(self, array: np.ndarray) -> Array:
-        return _put(array, NamedSharding(self.mesh, PartitionSpec()))
+    def everywhere(self, array: np.ndarray | float) -> Array:
+        return _put(np.asarray(array), NamedSharding(self.mesh, PartitionSpec()))
 
 
 def power_of_two(at_least: int) -> int:
     return 1 << max(0, at_least - 1).bit_length()
+
+
+def padded(rows: Sequence[np.ndarray | list[int]], length: int, fill: int = 0) -> np.ndarray:
+    table = np.full((len(rows), length), fill, np.int32)
+    for index, row in enumerate(rows):
+        table[index, : len(row)] = row
+    return table
 
 
 def replicated(tree: Any) -> Any:
@@ -90,14 +124,21 @@ def replicated(tree: Any) -> Any:
     return jax.lax.with_sharding_constraint(tree, PartitionSpec())
 
 
-def like_caches(tree: Any) -> Any:
+def _like_caches(tree: Any) -> Any:
     """Pins the layout of keys and values, so that a program accepts its own output without recompiling."""
     return jax.tree.map(lambda stored: constrain(stored, "batch", "heads", None, None), tree)
 
 
+@jax.jit
+def _run_row(network: Network, tokens: Array, positions: Array, path: list[Pair]) -> Row:
+    hidden, caches = network(tokens, positions, [PathCache(*pair) for pair in path])
+    kept = [(cache.keys, cache.values) for cache in caches], [cache.row for cache in caches]
+    return Row(constrain(hidden, "batch", None, None), *_like_caches(kept))
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _zeros(shape: tuple[int, ...], dtype: str, layers: int) -> list[tuple[Array, Array]]:
-    return like_caches([(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))] * layers)
+def _zeros(shape: tuple[int, ...], dtype: str, layers: int) -> list[Pair]:
+    return _like_caches([(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))] * layers)
 
 
 def _put(array: Any, sharding: NamedSharding) -> Array:

@@ -5,7 +5,7 @@ The tree is listed depth first. Each lane (a device's share of the batch) takes 
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -74,3 +74,39 @@ def _lane(requests: Sequence[Request], order: np.ndarray, shared: np.ndarray) ->
         owners=np.repeat(order, [requests[index].scored for index in order]),
         predictions=predictions,
     )
+
+
+@dataclass
+class Stretch:
+    """The nodes that a batch of prompts adds to the tree. Their pool is the path so far, then these nodes."""
+
+    prompts: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    ancestors: list[np.ndarray] = field(default_factory=list)  # per beam and position: a place in the pool
+
+
+def shared_lengths(beams: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+    """Per prompt and beam: how many tokens it has in common with the sequence listed before it."""
+    sequences = [np.zeros(0, np.int32), *itertools.chain.from_iterable(beams)]
+    lengths = [common_length(first, second) for first, second in itertools.pairwise(sequences)]
+    return np.array(lengths).reshape(len(beams), -1)
+
+
+def stretches(
+    beams: Sequence[Sequence[np.ndarray]], shared: np.ndarray, slots: int, most_prompts: int, most_nodes: int
+) -> Iterator[Stretch]:
+    """Cuts one lane's tree into batches. `beams` holds each prompt's sequences."""
+    stretch, path = Stretch(), np.arange(slots)
+    for index, (sequences, known_lengths) in enumerate(zip(beams, shared.tolist(), strict=True)):
+        added = sum(map(len, sequences)) - sum(known_lengths)
+        if len(stretch.prompts) == most_prompts or len(stretch.tokens) + added > most_nodes:
+            yield stretch
+            stretch, path = Stretch(), np.arange(slots)
+        stretch.prompts.append(index)
+        for sequence, known in zip(sequences, known_lengths, strict=True):
+            path[known : len(sequence)] = slots + len(stretch.tokens) + np.arange(len(sequence) - known)
+            stretch.tokens += sequence[known:].tolist()
+            stretch.positions += range(known, len(sequence))
+            stretch.ancestors.append(path[: len(sequence)].copy())
+    yield stretch

@@ -1,6 +1,5 @@
 """Runs a prefix tree through the model, and the output layer over only the nodes that are scored."""
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -9,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from lmscale.evaluation.network import Network, NonFiniteError, like_caches, replicated
+from lmscale.evaluation.network import Network, NonFiniteError, padded, replicated
 from lmscale.evaluation.prefix_tree import Lane
-from lmscale.models.cache import TREE_BLOCK, PathCache
-from lmscale.parallel.sharding import constrain
+from lmscale.models.cache import TREE_BLOCK
 
 # The output layer waits for this many rows, so that it runs full even when few nodes are scored.
 ROWS_PER_GROUP = 8
@@ -46,21 +44,17 @@ def score_lanes(network: Network, lanes: Sequence[Lane], requests: int) -> tuple
 
 def _start_groups(network: Network, lanes: Sequence[Lane]) -> Iterator[list[Pending]]:
     longest = max(len(lane.tokens) for lane in lanes)
-    length = network.batch_tokens if longest > network.batch_tokens // 2 else network.batch_tokens // 8
-    block = min(TREE_BLOCK, network.batch_tokens)
-    length = max(block, length // block * block)
+    length = network.row_length(longest)
     size = -(-longest // length) * length
     # Padding is a run of roots.
-    tokens = _padded([lane.tokens for lane in lanes], size)
-    positions = _padded([lane.positions for lane in lanes], size)
-    slots = network.slots_for(int(positions[:, ::block].max()))
-    caches = [PathCache(*pair) for pair in network.empty_caches(len(lanes), slots)]
+    tokens = padded([lane.tokens for lane in lanes], size)
+    positions = padded([lane.positions for lane in lanes], size)
+    path = network.empty_path(network.slots_for(int(positions[:, :: min(TREE_BLOCK, length)].max())))
     for start in range(0, size, ROWS_PER_GROUP * length):
-        stop = min(size, start + ROWS_PER_GROUP * length)
         rows = []
-        for first in range(start, stop, length):
-            row = (network.by_rows(array[:, first : first + length]) for array in (tokens, positions))
-            hidden, caches = _run_row(network, *row, caches)
+        for first in range(start, min(size, start + ROWS_PER_GROUP * length), length):
+            nodes = slice(first, first + length)
+            hidden, path, _ = network.run_row(tokens[:, nodes], positions[:, nodes], path)
             rows.append(hidden)
         hidden = _join(rows + rows[-1:] * (ROWS_PER_GROUP - len(rows)))
         yield list(_start_predictions(network, lanes, hidden, start, max(length // 4, 1)))
@@ -77,23 +71,8 @@ def _start_predictions(
             *(np.unique(lane.nodes[chunk] - start, return_inverse=True) for lane, chunk in parts), strict=True
         )
         targets = [lane.targets[chunk] for lane, chunk in parts]
-        arrays = _padded(nodes, most_nodes), _padded(sources, most_targets), _padded(targets, most_targets)
+        arrays = padded(nodes, most_nodes), padded(sources, most_targets), padded(targets, most_targets)
         yield chunks, _predict(network, hidden, *map(network.by_rows, arrays))
-
-
-def _padded(rows: Sequence[np.ndarray], length: int) -> np.ndarray:
-    padded = np.zeros((len(rows), length), np.int32)
-    for index, row in enumerate(rows):
-        padded[index, : len(row)] = row
-    return padded
-
-
-@functools.partial(jax.jit, donate_argnames="caches")
-def _run_row(
-    network: Network, tokens: Array, positions: Array, caches: list[PathCache]
-) -> tuple[Array, list[PathCache]]:
-    hidden, caches = network(tokens, positions, caches)
-    return constrain(hidden, "batch", None, None), like_caches(caches)
 
 
 @jax.jit

@@ -27,6 +27,7 @@ class PathCache:
 
     keys: Stored
     values: Stored
+    row: tuple[Stored, Stored] | None = None  # the keys and values of the row that was run last
 
     def attend(self, query: Array, key: Array, value: Array, visibility: Visibility) -> tuple[Array, Self]:
         assert visibility.positions is not None
@@ -37,8 +38,9 @@ class PathCache:
         own = jnp.broadcast_to(slots + jnp.arange(length).reshape(-1, block), positions.shape)
         seen = jnp.concatenate([paths[:, :-1], own], axis=-1)
 
-        keys = jnp.concatenate([self.keys, key.swapaxes(1, 2)], axis=2)
-        values = jnp.concatenate([self.values, value.swapaxes(1, 2)], axis=2)
+        row = key.swapaxes(1, 2), value.swapaxes(1, 2)
+        keys = jnp.concatenate([self.keys, row[0]], axis=2)
+        values = jnp.concatenate([self.values, row[1]], axis=2)
         take = jax.vmap(lambda stored, index: jnp.take(stored, index, axis=1, mode="clip"))
         query = query.reshape(rows, -1, block, key.shape[2], query.shape[2] // key.shape[2], key.shape[3])
         scores = jnp.einsum("rbqhgd,rhbkd->rhbgqk", query, take(keys, seen), preferred_element_type="float32")
@@ -46,7 +48,47 @@ class PathCache:
         (weights,), total = _exponentiate([jnp.where(allowed, scores, -1e30)], value.dtype)
         mixed = jnp.einsum("rhbgqk,rhbkd->rhbgqd", weights, take(values, seen)) / total
         mixed = mixed.transpose(0, 2, 4, 1, 3, 5).reshape(rows, length, -1, key.shape[3])
-        return mixed.astype(value.dtype), type(self)(take(keys, paths[:, -1]), take(values, paths[:, -1]))
+        kept = type(self)(take(keys, paths[:, -1]), take(values, paths[:, -1]), row)
+        return mixed.astype(value.dtype), kept
+
+
+@struct.dataclass
+class DecodingCache:
+    """Gives many sequences one more token each. No key is ever copied, for a shared prefix or for a beam.
+
+    A row's prompts lie in one pool, as tree nodes. What a prompt's beams generate lies in slots of its own,
+    one per step and beam. `seen` says which of all these each beam descends from.
+    """
+
+    pool: tuple[Stored, Stored]
+    own: tuple[Float[Array, "rows prompts kv_heads slots dim"], ...]
+    seen: Int[Array, "rows prompts beams pool+slots"]  # each key's position; -1 if it is hidden
+    step: Int[Array, ""]
+
+    def attend(self, query: Array, key: Array, value: Array, visibility: Visibility) -> tuple[Array, Self]:
+        assert visibility.positions is not None
+        leading, (kv_heads, dim) = self.seen.shape[:3], key.shape[2:]
+        own = tuple(
+            jax.lax.dynamic_update_slice_in_dim(
+                stored, new.reshape(*leading, kv_heads, dim).swapaxes(2, 3), self.step * leading[2], axis=3
+            )
+            for stored, new in zip(self.own, (key, value), strict=True)
+        )
+        oldest = visibility.positions.reshape(*leading, 1) - visibility.window + 1 if visibility.window else 0
+        allowed = (self.seen >= jnp.maximum(oldest, 0))[:, None, :, :, None]
+        grouped = query.reshape(*leading, kv_heads, -1, dim)
+        scores = (
+            jnp.einsum("rpbhgd,rhkd->rhpbgk", grouped, self.pool[0], preferred_element_type="float32"),
+            jnp.einsum("rpbhgd,rphkd->rhpbgk", grouped, own[0], preferred_element_type="float32"),
+        )
+        masks = jnp.split(allowed, [self.pool[0].shape[2]], axis=-1)
+        weights, total = _exponentiate(
+            [jnp.where(mask, part, -1e30) for mask, part in zip(masks, scores, strict=True)], value.dtype
+        )
+        mixed = jnp.einsum("rhpbgk,rhkd->rhpbgd", weights[0], self.pool[1], preferred_element_type="float32")
+        mixed += jnp.einsum("rhpbgk,rphkd->rhpbgd", weights[1], own[1], preferred_element_type="float32")
+        mixed = jnp.moveaxis(mixed / total, 1, 3).reshape(query.shape).astype(value.dtype)
+        return mixed, type(self)(self.pool, own, self.seen, self.step)
 
 
 def _paths(positions: Int[Array, "rows blocks block"], slots: int) -> Int[Array, "rows blocks+1 slots"]:
