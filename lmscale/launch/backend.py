@@ -35,6 +35,7 @@ class Resource:
     attempt: str | None  # None: it has one of our names but not our mark, so it is not ours
     phase: Phase
     state: str  # in the cluster's own words
+    winding_down: bool = False  # the cluster is taking it apart, and would refuse to be asked again
 
 
 class Backend(abc.ABC):
@@ -99,8 +100,8 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def write(self, name: str, text: str) -> None: ...
 
-    def request_stop(self, resource: Resource) -> None:
-        self.write(f"{resource.attempt}/stop", "stop\n")
+    def request_stop(self, attempt: str, resource: Resource | None) -> None:
+        self.write(f"{attempt}/stop", "stop\n")
 
 
 def run_tool(command: Sequence[str], cwd: pathlib.Path | None = None, timeout: float | None = 300) -> str:
@@ -123,6 +124,12 @@ def run_tool(command: Sequence[str], cwd: pathlib.Path | None = None, timeout: f
     if done.returncode:
         raise ToolError(f"{command[0]} failed: {' '.join(done.stderr.split())}")
     return done.stdout
+
+
+def here_document(file_name: str, text: str) -> str:
+    """A command that writes `text` to a file, so that a script that is only shown cannot run if pasted."""
+    end = f"END_{fingerprint(text)}"
+    return f"cat >{file_name} <<'{end}'\n{text}{end}"
 
 
 def shell_script(file_name: str, **variables: object) -> str:

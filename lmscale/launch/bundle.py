@@ -9,7 +9,7 @@ import os
 import pathlib
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from lmscale.errors import UserError
 from lmscale.files import fingerprint
@@ -32,6 +32,12 @@ def code_files(config_file: pathlib.Path) -> Files:
     files[config_path(config_file)] = config_file
     _add_imports(config_file, (config_file.parent, pathlib.Path.cwd()), files)
     return files
+
+
+def code_names(config_file: pathlib.Path) -> list[str]:
+    """`code_files` in a few words, for the user to agree to."""
+    imported = (name for name in code_files(config_file) if not name.startswith(("lmscale/", "configs/")))
+    return ["lmscale", config_file.name, *imported]
 
 
 def config_path(config_file: pathlib.Path) -> str:
@@ -63,7 +69,22 @@ def with_inputs(job: LaunchJob) -> tuple[LaunchJob, Files]:
     return job, files
 
 
-def tpu_requirements() -> list[str]:
+def tpu_requirements(packages: Sequence[str]) -> list[str]:
+    """Pinned, so that a slice made next week computes with the libraries that were tried here."""
+    declared = _declared_requirements()
+    pins = []
+    for name in sorted({*map(_package_name, declared)} - {*map(_package_name, packages)}):
+        installed = next(iter(importlib.metadata.distributions(name=name)), None)
+        if installed and re.fullmatch(r"[\d.]+", installed.version):  # a nightly build is not on PyPI
+            pins.append(f"{name}=={installed.version}")
+    return [*declared, *pins, *packages]
+
+
+def _package_name(requirement: str) -> str:
+    return re.split(r"[^\w.-]", requirement)[0].lower().replace("_", "-")
+
+
+def _declared_requirements() -> list[str]:
     if project := _checkout_project():
         lines = (PACKAGE.parent / "requirements.txt").read_text().splitlines()
         extras = [line for extra in TPU_EXTRAS for line in project["optional-dependencies"][extra]]
@@ -76,17 +97,6 @@ def tpu_requirements() -> list[str]:
         elif "extra ==" not in line:
             requirements.append(line)
     return requirements
-
-
-def installed_versions(requirements: list[str]) -> list[str]:
-    """Pins, so that a slice made next week computes with the libraries that were tried here."""
-    pins = set()
-    for name in (re.split(r"[^\w.-]", line)[0] for line in requirements):
-        for distribution in importlib.metadata.distributions(name=name):
-            if re.fullmatch(r"[\d.]+", distribution.version):  # a private or nightly build is not on PyPI
-                pins.add(f"{name}=={distribution.version}")
-            break
-    return sorted(pins)
 
 
 def _checkout_project() -> dict | None:

@@ -21,6 +21,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.count = 0
+        self.exit_code = 0
 
     def __enter__(self) -> "Interrupts":
         self._handlers = {each: signal.signal(each, self._note) for each in (signal.SIGINT, signal.SIGTERM)}
@@ -30,8 +31,9 @@ class Interrupts:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
-    def _note(self, *_: object) -> None:
+    def _note(self, number: int, _: object) -> None:
         self.count += 1
+        self.exit_code = 128 + number
 
     def polls(self, seconds: float) -> Iterator[None]:
         """Yields now, and then every so often until `seconds` have passed or a new interrupt comes."""
@@ -47,16 +49,18 @@ class Interrupts:
 
 def stop(backend: Backend, attempts: dict[int, str], interrupts: Interrupts) -> bool:
     """Lets the jobs save, then deletes. A slice that has the request deletes itself even if we cannot."""
+    unasked = dict(attempts)
     try:
-        for resource in _existing(backend, attempts.values()).values():
-            with contextlib.suppress(ToolError):
-                backend.request_stop(resource)
-        log.info("Stopping: the runs save first. Ctrl-C deletes without waiting.")
-        for _ in interrupts.polls(SAVE_SECONDS):
-            if not any(_saving(backend, each) for each in _existing(backend, attempts.values()).values()):
-                break
-    except ToolError as error:
-        log.warning("Could not wait for the runs to save: %s", error)
+        for poll, _ in enumerate(interrupts.polls(SAVE_SECONDS)):
+            with contextlib.suppress(ToolError):  # one failed request is no reason to cut a save short
+                resources = _existing(backend, attempts.values())
+                for index, attempt in list(unasked.items()):
+                    backend.request_stop(attempt, resources.get(index))
+                    del unasked[index]
+                if not any(_saving(backend, each) for each in resources.values()):
+                    break
+            if not poll:
+                log.info("Stopping: the runs save first. Ctrl-C deletes without waiting.")
     finally:
         gone = delete(backend, attempts, interrupts)
     return gone
@@ -77,7 +81,7 @@ def delete(backend: Backend, attempts: dict[int, str], interrupts: Interrupts) -
                 return True
             for resource in resources.values():
                 try:
-                    if not resource.state.startswith("DELETING"):
+                    if not resource.winding_down:
                         run_tool(backend.delete_command(resource.id))
                 except ToolError as error:
                     problems.append(str(error))

@@ -80,7 +80,7 @@ def _start(backend: Backend) -> int:
 
 
 def _stop(backend: Backend) -> int:
-    attempts = _attempts(backend.resources())
+    attempts = Record.load(backend).attempts | _attempts(backend.resources())
     with cleanup.Interrupts() as interrupts:
         if attempts and not cleanup.stop(backend, attempts, interrupts):
             return 1

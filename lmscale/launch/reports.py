@@ -3,7 +3,7 @@
 import pathlib
 
 FINISHED, USER_ERROR, SOME_RUN_FAILED, INTERRUPTED, TERMINATED = 0, 2, 3, 130, 143
-CRASHED = 1
+CRASHED, HUNG = 1, 124
 
 
 def exit_codes(folder: pathlib.Path) -> dict[str, int]:
@@ -16,7 +16,7 @@ def outcome(codes: dict[str, int], workers: int) -> int:
     seen = set(codes.values())
     if USER_ERROR in seen:
         return USER_ERROR
-    if seen & {INTERRUPTED, TERMINATED}:
+    if seen & {INTERRUPTED, TERMINATED} and HUNG not in seen:  # a hung job is ended with SIGTERM too
         return TERMINATED
     if len(codes) >= workers and seen <= {FINISHED, SOME_RUN_FAILED}:
         return max(seen)

@@ -9,7 +9,7 @@ import sys
 from lmscale.errors import UserError
 from lmscale.files import cache_dir, fingerprint, write_atomically
 from lmscale.launch import bundle
-from lmscale.launch.backend import FOLDER, Backend, Resource, run_tool, shell_script
+from lmscale.launch.backend import FOLDER, Backend, Resource, here_document, run_tool, shell_script
 from lmscale.launch.job import LaunchJob
 from lmscale.launch.settings import LaunchSettings
 
@@ -48,14 +48,15 @@ class Slurm(Backend):
             f"{self.slices} x {self.job.target.name} ({self._nodes} x {self._gpus_per_node} GPUs each), "
             f"partition {self.settings.partition or '(default)'}, "
             f"account {self.settings.account or '(default)'}, {self.settings.time} at a time until done.\n"
-            f"Copies lmscale and {self.job.config_file.name} to {self.folder}."
+            f"Copies {', '.join(bundle.code_names(self.job.config_file))} to {self.folder}."
         )
 
     def rehearsal(self) -> str:
         lines = []
         for index in range(self.slices):
             lines += [
-                f"\n# ---- job.sh of {self.name(index)}\n{self._script(index, 'ATTEMPT', self.digest())}# ----",
+                f"\n# slice {index}",
+                here_document("job.sh", self._script(index, "ATTEMPT", self.digest())),
                 shlex.join(self._submit_command(index, "ATTEMPT")),
             ]
         return "\n".join([*lines, "# until the jobs end:", shlex.join(_LIST)])
@@ -85,9 +86,9 @@ class Slurm(Backend):
                 )
         return found
 
-    def request_stop(self, resource: Resource) -> None:
-        super().request_stop(resource)
-        if resource.phase == "running":
+    def request_stop(self, attempt: str, resource: Resource | None) -> None:
+        super().request_stop(attempt, resource)
+        if resource and resource.phase == "running":
             run_tool(["scancel", "--signal=TERM", resource.id])  # a plain scancel allows some 30 s to save
 
     def delete_command(self, resource_id: str) -> list[str]:

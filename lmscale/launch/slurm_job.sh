@@ -26,6 +26,7 @@ case $code in
   fi
   if [[ ! -e $MAILBOX/stop ]] && within_budget "${budget[@]}"; then
     echo "The job ended with code $code: back to the queue, to resume."
+    trap '' TERM # the requeue signals this script's children, scontrol among them
     scontrol requeue "$SLURM_JOB_ID" && exit "$code"
   fi
   ;;

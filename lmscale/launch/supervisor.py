@@ -86,7 +86,7 @@ class Supervisor:
                 if attempts and cleanup.stop(self._backend, attempts, self._interrupts):
                     log.info("What this command created is gone. Repeat it to resume.")
         if self._interrupts.count:
-            return reports.INTERRUPTED
+            return self._interrupts.exit_code
         self._record.reported = True
         self._record.save(self._backend)
         return next((code for _, code in sorted(self._codes.items()) if code), reports.FINISHED)
@@ -179,7 +179,7 @@ class Supervisor:
         if self._backend.restarts_itself or self._interrupts.count:
             return False
         settings = self._backend.settings
-        what, flag = ("crashed", "max_crashes")
+        what, flag = ("failed", "max_crashes")
         if code == reports.TERMINATED:
             what, flag = ("was pre-empted", "max_preemptions")
         self._restarts.append((index, code))
@@ -193,6 +193,8 @@ class Supervisor:
     def _restart(self, index: int) -> bool:
         for _ in self._interrupts.polls(CREATE_SECONDS):
             try:
+                if self._backend.read(f"{self._watches[index].attempt}/stop"):
+                    break  # --stop came while there was no slice for it to find
                 if index not in self._backend.resources():
                     self._create(index)
                 return True

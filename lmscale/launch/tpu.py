@@ -13,7 +13,16 @@ from typing import Any
 
 from lmscale.errors import UserError
 from lmscale.launch import bundle
-from lmscale.launch.backend import FOLDER, Backend, Phase, Resource, ToolError, run_tool, shell_script
+from lmscale.launch.backend import (
+    FOLDER,
+    Backend,
+    Phase,
+    Resource,
+    ToolError,
+    here_document,
+    run_tool,
+    shell_script,
+)
 from lmscale.launch.job import LaunchJob
 from lmscale.launch.settings import LaunchSettings
 from lmscale.parallel.hardware import PRICE_ASSUMPTION
@@ -76,22 +85,23 @@ class Tpu(Backend):
 
     def summary(self) -> str:
         target, files = self.job.target, self._files
+        names = [*bundle.code_names(self.job.config_file), *self.job.local_inputs]
         megabytes = sum(path.stat().st_size for path in files.values()) / 1e6
         return (
             f"{self.slices} x {target.name} ({target.devices} chips each), {self.settings.capacity}, "
             f"in project {self._project}, zone {self._zone}.\n"
             f"About ${self.slices * target.dollars_per_hour:,.2f} an hour at {PRICE_ASSUMPTION}"
             f"{'' if self.settings.capacity == 'on-demand' else '; your rate should be lower'}.\n"
-            f"Copies {', '.join(['lmscale', self.job.config_file.name, *self.job.local_inputs])} "
-            f"({len(files)} files, {megabytes:.1f} MB) to {self.folder}."
+            f"Copies {', '.join(names)} ({len(files)} files, {megabytes:.1f} MB) to {self.folder}."
         )
 
     def rehearsal(self) -> str:
         lines = [shlex.join(_copy_command("bundle.tar.gz", self._bundle_url(self.digest())))]
         for index in range(self.slices):
-            for name, script in self._scripts(index, "ATTEMPT", self.digest()).items():
-                lines.append(f"\n# ---- {name} of {self.name(index)}\n{script}# ----")
+            scripts = self._scripts(index, "ATTEMPT", self.digest())
             lines += [
+                f"\n# slice {index}",
+                *(here_document(name, script) for name, script in scripts.items()),
                 shlex.join(self._create_command(index, "ATTEMPT")),
                 "# until the job ends:",
                 shlex.join(self._queued_resources("list", "--format=json")),
@@ -148,7 +158,7 @@ class Tpu(Backend):
         try:
             return run_tool(["gcloud", "storage", "cat", f"{self.folder}/{name}"])
         except ToolError as error:
-            if re.search("matched no objects|not found|404", str(error), re.IGNORECASE):
+            if "matched no objects" in str(error) or f"{name} not found" in str(error):
                 return None
             raise
 
@@ -169,8 +179,6 @@ class Tpu(Backend):
         return f"{self.folder}/code-{digest}.tar.gz"
 
     def _scripts(self, index: int, attempt: str, digest: str) -> dict[str, str]:
-        requirements = [*bundle.tpu_requirements(), *self.settings.packages]
-        pins = bundle.installed_versions(bundle.tpu_requirements())
         config = f"../code/{bundle.config_path(self.job.config_file)}"
         startup = shell_script(
             "tpu_worker.sh",
@@ -181,7 +189,7 @@ class Tpu(Backend):
             BUNDLE=self._bundle_url(digest),
             MAILBOX=f"{self.folder}/{attempt}",
             PYTHON_VERSION=f"{sys.version_info.major}.{sys.version_info.minor}",
-            REQUIREMENTS=requirements + pins,
+            REQUIREMENTS=bundle.tpu_requirements(self.settings.packages),
             ENVIRONMENT=list(self.settings.env),
             FLAGS=self._remote[0].flags(config, "tpu", self.slices)[index],
             ATTENDED=self.settings.attended,
@@ -230,6 +238,7 @@ def _resource(name: str, entry: dict[str, Any]) -> Resource:
     phase = _PHASES.get(state, "queued")
     if phase == "preempted" and status.get("stateInitiator") == "USER":
         phase = "deleting"
+    winding_down = state in ("SUSPENDING", "DELETING")
     if reason := status.get("failedData", {}).get("error", {}).get("message"):
         state += f" ({reason})"
-    return Resource(name, nodes[0].get("node", {}).get("labels", {}).get(_LABEL), phase, state)
+    return Resource(name, nodes[0].get("node", {}).get("labels", {}).get(_LABEL), phase, state, winding_down)

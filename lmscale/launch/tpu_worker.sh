@@ -35,7 +35,7 @@ work() {
 
 ask_job_to_save() { [[ $deadline ]] || { deadline=$((SECONDS + GRACE_SECONDS)) && kill -TERM "$job"; }; }
 
-[[ -e exit ]] && storage rm "$MAILBOX/$worker.exit" # the VM has rebooted, and the job resumes
+[[ -e exit_code ]] && storage rm "$MAILBOX/$worker.exit" # the VM has rebooted, and the job resumes
 work &
 job=$! deadline='' hung='' seen='' changed=$SECONDS
 echo "$job" >job.pid
@@ -56,9 +56,9 @@ done
 wait "$job"
 code=$?
 [[ $hung ]] && code=124
-echo "$code" >exit
+echo "$code" >exit_code
 retry publish_log
-retry storage cp exit "$MAILBOX/$worker.exit"
+retry storage cp exit_code "$MAILBOX/$worker.exit"
 
 # Wait for the other workers. After a SIGTERM that no user asked for, wait for the launcher as well:
 # it takes a slice that has vanished for one that was deleted on purpose.
