@@ -1,28 +1,62 @@
 """Builds results.csv, the plots, fit.json and report.html from a workdir's files alone."""
 
-import base64
-import html
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from etils import epath
 
-from lmscale import files
-from lmscale.report import table
+from lmscale import files, results
+from lmscale.report import fit_file, table
+from lmscale.report.fits import Fits, fit_sweep
 from lmscale.report.settings import ReportSettings
-from lmscale.report.sweep import read_sweep
+from lmscale.report.sweep import Sweep, read_sweep
 
-__all__ = ["ReportSettings", "build_report"]
+if TYPE_CHECKING:
+    from lmscale.report.style import Plot
+
+__all__ = ["ReportSettings", "build_report", "write_report"]
+
+log = logging.getLogger(__name__)
 
 
-def build_report(workdir: epath.Path) -> None:
-    from lmscale.report import loss_plots, score_plots, style
+def build_report(workdir: epath.PathLike) -> None:
+    sweep = read_sweep(epath.Path(workdir))
+    if not sweep.table:  # first, so that the scores are saved whatever becomes of the rest
+        finished = [run for run in results.read_summaries(sweep.workdir) if run.status == "finished"]
+        files.write_atomically(sweep.workdir / "results.csv", table.results_csv(finished))
+    write_report(sweep, fit_sweep(sweep))
 
-    sweep = read_sweep(workdir)
-    files.write_atomically(workdir / "results.csv", table.results_csv(sweep.finished))
+
+def write_report(sweep: Sweep, fits: Fits) -> None:
+    from lmscale.report import law_plots, loss_plots, optimum_plots, page, progress_plots, score_plots, style
+
+    for name in fits.unknown_holdouts:
+        log.warning("report.holdout names %s, which is no run or size in %s.", name, sweep.workdir)
+    if fits.fitted:
+        results.write_versioned(sweep.workdir / "fit.json", fit_file.content(fits))
+    else:
+        (sweep.workdir / "fit.json").unlink(missing_ok=True)
+
     with style.house_style():
-        plots = [*score_plots.score_plots(sweep), *loss_plots.loss_plots(sweep)]
-    page = f"<!doctype html><meta charset=utf-8><pre>{html.escape(sweep.experiment.command)}</pre>"
-    for plot in plots:
-        files.write_atomically(workdir / "plots" / f"{plot.name}.png", plot.png)
-        files.write_atomically(workdir / "plots" / f"{plot.name}.pdf", plot.pdf)
-        page += f'<img width=640 src="data:image/png;base64,{base64.b64encode(plot.png).decode()}">'
-    files.write_atomically(workdir / "report.html", page)
+        measured = []
+        if not sweep.table:
+            measured += [*score_plots.score_plots(sweep), *loss_plots.against_compute(sweep)]
+            measured += [*loss_plots.against_settings(sweep), *progress_plots.scores_during_training(sweep)]
+        fitted = [*optimum_plots.optimum_plots(sweep, fits), *law_plots.law_plots(sweep, fits)]
+    _write_plots(sweep.workdir / "plots", [*measured, *fitted])
+    files.write_atomically(sweep.workdir / "report.html", page.render(sweep, fits, measured, fitted))
+
+
+def _write_plots(folder: epath.Path, plots: Sequence["Plot"]) -> None:
+    """Also removes plots that an earlier report drew and this one does not; the user's own files stay."""
+    contents = {f"{plot.name}.png": plot.png for plot in plots} | {f"{p.name}.pdf": p.pdf for p in plots}
+    index = folder / ".drawn.json"
+    earlier = files.read_json(index) if index.exists() else []
+    for path in list(folder.iterdir()) if earlier else ():
+        if path.name in earlier and path.name not in contents:
+            path.unlink(missing_ok=True)
+    for name, content in contents.items():
+        files.write_atomically(folder / name, content)
+    if contents or earlier:
+        files.write_json(index, sorted(contents))

@@ -32,3 +32,11 @@ def number(value: float) -> str:
 
 def shots(demonstrations: int | None) -> str:
     return "score" if demonstrations is None else f"{demonstrations}-shot"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.1f}"
+
+
+def signed_percent(share: float) -> str:
+    return f"{100 * share:+.2f}%".replace("-", "−")

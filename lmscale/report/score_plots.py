@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from lmscale.report import notation, published, scores, style
 from lmscale.report.scores import Mark, Task
 from lmscale.report.style import Plot
-from lmscale.report.sweep import Sweep, final_loss, group_by, ladders
+from lmscale.report.sweep import Sweep, group_by, ladders, showcase
 
 Panels = list[tuple[str, list[Mark]]]
 
@@ -36,40 +36,28 @@ def score_plots(sweep: Sweep) -> Iterator[Plot]:
         ]
         listed = ", ".join(f"{task.name} ({task.metric})" for task in tasks)
         caption = (f"Unweighted mean of {listed}." if len(tasks) > 1 else f"{listed}.") + note
-        y = f"Mean accuracy on {len(tasks)} tasks (%)" if len(tasks) > 1 else "Accuracy (%)"
+        y = scores.mean_label(tasks)
         yield _against_parameters(sweep, means, tasks, "accuracy", "Accuracy", y, caption)
         if len(shots - {None}) > 1:
             yield _against_demonstrations(sweep, means, "accuracy", "Accuracy", y, caption)
 
-    # Small multiples have room for one variant: the one with the most sizes, then the lowest loss.
-    name, group = min(
-        groups.items(),
-        key=lambda item: (-len({run.size for run in item[1]}), min(final_loss(run) or 0 for run in item[1])),
-    )
+    name = showcase(groups)
+    group = groups[name]
     by_task = group_by(
         scores.mean_over_seeds([m for run in group for m in scores.marks_of(run)]), lambda m: m.task
     )
     if list(by_task) == tasks and len(tasks) == 1:
         return
-    each = [(_title(task, list(by_task)), marks) for task, marks in by_task.items()]
+    each = [(task.title(by_task), marks) for task, marks in by_task.items()]
     caption = "Each task's headline metric" + (f", for the runs with {name}." if name else ".") + note
     yield _against_parameters(sweep, each, None, "tasks", "Each task", "", caption)
-
-
-def _title(task: Task, tasks: Sequence[Task]) -> str:
-    is_ambiguous = any(other.name == task.name and other.protocol != task.protocol for other in tasks)
-    return f"{task.name} ({task.protocol})" if is_ambiguous else task.name
 
 
 def _against_parameters(
     sweep: Sweep, panels: Panels, averaged: list[Task] | None, name: str, title: str, y: str, caption: str
 ) -> Plot:
     figure, axes = style.panels([title for title, _ in panels], share_y=averaged is not None)
-    counts = sorted({mark.shots for _, marks in panels for mark in marks}, key=lambda shots: shots or 0)
-    looks: dict[int | None, dict[str, Any]] = {
-        shots: {"color": style.PALETTE[i % 7], "marker": style.MARKERS[(i + i // 7) % 7]}
-        for i, shots in enumerate(counts)
-    }
+    looks = style.shot_looks(mark.shots for _, marks in panels for mark in marks)
     overlaid = False
     for ax, (_, marks) in zip(axes, panels, strict=False):
         for shots, line in group_by(marks, lambda mark: mark.shots).items():
@@ -82,7 +70,7 @@ def _against_parameters(
             ax.set_ylabel(marks[0].task.metric + (" (%)" if marks[0].task.is_fraction else ""))
     _limit_percentages(axes, panels)
     style.label(axes, "Parameters, with embeddings", y)
-    legend = [style.key(notation.shots(shots), **looks[shots]) for shots in reversed(counts)]
+    legend = [style.key(notation.shots(shots), **looks[shots]) for shots in reversed(looks)]
     if overlaid:
         legend += [style.key(f"GPT-3 {setting}", **look) for setting, look in reversed(GPT3_LOOKS.items())]
         caption += f" Grey: {published.CITATION}, under the paper's own prompts and scoring."
@@ -129,7 +117,6 @@ def _draw(ax: Axes, x: Sequence[float], line: Sequence[Mark], **look: Any) -> No
         )
 
 
-CHANCE_LOOK: dict[str, Any] = {"color": style.GREY, "linestyle": (0, (4, 3)), "linewidth": 1}
 GPT3_LOOKS: dict[str, dict[str, Any]] = {
     setting: {"color": "#a0a0a0", "linewidth": 1, "markersize": 4, "linestyle": line, "marker": marker}
     for setting, line, marker in (("zero-shot", ":", "x"), ("one-shot", "-.", "+"), ("few-shot", "-", "."))
@@ -138,7 +125,7 @@ GPT3_LOOKS: dict[str, dict[str, Any]] = {
 
 def _draw_chance(ax: Axes, marks: Sequence[Mark]) -> None:
     if (level := scores.chance(marks)) is not None:
-        ax.axhline(level * (100 if marks[0].task.is_fraction else 1), zorder=1, **CHANCE_LOOK)
+        ax.axhline(level * (100 if marks[0].task.is_fraction else 1), zorder=1, **style.CHANCE)
 
 
 def _draw_gpt3(ax: Axes, tasks: Sequence[Task]) -> bool:
@@ -162,7 +149,7 @@ def _limit_percentages(axes: Sequence[Axes], panels: Panels) -> None:
 
 def _shared_keys(panels: Panels) -> list[Line2D]:
     marks = [mark for _, marks in panels for mark in marks]
-    keys = [style.key("chance", **CHANCE_LOOK)] if scores.chance(marks) is not None else []
+    keys = [style.key("chance", **style.CHANCE)] if scores.chance(marks) is not None else []
     if any(mark.truncated for mark in marks):
         keys.append(style.key("not all shots fitted", color=style.INK, marker="o", mfc="white", linestyle=""))
     return keys

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lmscale.report.sweep import group_by, is_finite
@@ -22,6 +22,10 @@ class Task:
     @property
     def is_fraction(self) -> bool:
         return self.metric in ("acc", "exact_match", "f1") or self.metric.startswith("acc_")
+
+    def title(self, beside: Iterable["Task"]) -> str:
+        is_ambiguous = any(other.name == self.name and other.protocol != self.protocol for other in beside)
+        return f"{self.name} ({self.protocol})" if is_ambiguous else self.name
 
 
 @dataclass(frozen=True)
@@ -102,3 +106,7 @@ def chance(marks: Sequence[Mark]) -> float | None:
     """A task with no stated baseline, as when the answer is generated, counts as zero beside the others."""
     known = [mark.baseline for mark in marks if mark.baseline is not None]
     return sum(known) / len(marks) if known else None
+
+
+def mean_label(tasks: Sequence[Task]) -> str:
+    return f"Mean accuracy on {len(tasks)} tasks (%)" if len(tasks) > 1 else "Accuracy (%)"

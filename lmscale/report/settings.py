@@ -11,17 +11,14 @@ from lmscale.errors import UserError
 
 @dataclass(frozen=True)
 class ReportSettings:
-    gpt3_overlay: Annotated[bool, "draw GPT-3's published scores beside yours, for the tasks it has"] = False
-    params: Annotated[Literal["total", "no_embedding"], "which parameter count the scaling laws use"] = (
-        "total"
-    )
+    gpt3_overlay: Annotated[bool, "Draw GPT-3's published scores beside yours, where it has any."] = False
+    params: Annotated[Literal["total", "no_embedding"], "The parameter count that laws use."] = "total"
     budgets: Annotated[
-        tuple[float, ...],
-        "FLOPs to find the best size and tokens for; default: 1 to 1,000 times the largest run",
+        tuple[float, ...], "FLOPs to forecast and allocate; by default 1 to 1,000 times the largest run."
     ] = ()
-    bootstrap: Annotated[int, "bootstrap samples behind each interval"] = 1000
-    holdout: Annotated[tuple[str, ...], "runs or sizes that no law is fitted to; they are only forecast"] = ()
-    examples: Annotated[int, "prompts shown per run, task and shot count; 0 keeps them out of the page"] = 8
+    bootstrap: Annotated[int, "Bootstrap samples behind each interval."] = 1000
+    holdout: Annotated[tuple[str, ...], "Runs or sizes that no law is fitted to, only forecast."] = ()
+    examples: Annotated[int, "Prompts shown per task and shot count; 0 keeps them out of the page."] = 8
 
     def __post_init__(self) -> None:
         if self.params not in ("total", "no_embedding"):

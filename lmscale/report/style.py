@@ -5,7 +5,7 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -23,6 +23,16 @@ INK, GREY = "#222222", "#888888"
 PALETTE = ("#0072B2", "#009E73", "#E69F00", "#CC79A7", "#D55E00", "#56B4E9", "#000000")
 MARKERS = "osD^vPX"
 SIZE_COLOURS = colors.ListedColormap(matplotlib.colormaps["viridis"](np.linspace(0.0, 0.88, 256)))
+CHANCE: dict[str, Any] = {"color": GREY, "linestyle": (0, (4, 3)), "linewidth": 1}
+HELD_OUT: dict[str, Any] = {
+    "marker": "*",
+    "markersize": 11,
+    "linestyle": "",
+    "mec": INK,
+    "mew": 0.7,
+    "zorder": 5,
+}
+LOSS, COMPUTE = "Validation loss (nats per token)", "Training compute (FLOPs)"
 MAX_PANELS = 36
 MAX_LEGEND_SIZES = 10
 
@@ -55,6 +65,7 @@ class Plot:
     png: bytes
     pdf: bytes
     is_wide: bool
+    width: int  # in the page's pixels
 
 
 @contextlib.contextmanager
@@ -117,6 +128,12 @@ def key(text: str, **look: Any) -> Line2D:
     return Line2D([], [], label=textwrap.fill(text, 26, max_lines=3), **look)
 
 
+def shot_looks(counts: Iterable[int | None]) -> dict[int | None, dict[str, Any]]:
+    """A colour and a marker for each number of demonstrations, fewest first."""
+    ordered = sorted(set(counts), key=lambda shots: -1 if shots is None else shots)
+    return {k: {"color": PALETTE[i % 7], "marker": MARKERS[(i + i // 7) % 7]} for i, k in enumerate(ordered)}
+
+
 class SizeColours:
     """One colour per size, the same in every plot, running from dark (small) to light (large)."""
 
@@ -169,4 +186,5 @@ def finish(figure: Figure, legend: Sequence[Any], name: str, title: str, caption
     png, pdf = io.BytesIO(), io.BytesIO()
     figure.savefig(png, format="png", dpi=200 if panel_count == 1 else 160)
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    return Plot(name, title, caption, png.getvalue(), pdf.getvalue(), is_wide=panel_count > 1)
+    width = round(100 * figure.get_figwidth())
+    return Plot(name, title, caption, png.getvalue(), pdf.getvalue(), panel_count > 1, width)

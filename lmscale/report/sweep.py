@@ -1,9 +1,11 @@
 """A workdir's runs, and which of them may share a line or a fit."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeGuard, TypeVar
 
 from etils import epath
 
@@ -12,12 +14,14 @@ from lmscale.errors import UserError
 from lmscale.report import notation
 from lmscale.report.settings import ReportSettings
 from lmscale.results import Experiment, RunSummary, Score
-from lmscale.scaling import points
+from lmscale.scaling import run_table
+from lmscale.scaling.run_table import RunTable
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
 
 BUDGETS = ("train.tokens", "train.steps", "train.flops")  # swept settings that only set a run's length
+SHAPES = ("model.width", "model.layers")  # swept settings that make another size
 
 
 @dataclass(frozen=True)
@@ -26,46 +30,73 @@ class Sweep:
     experiment: Experiment
     settings: ReportSettings
     runs: list[RunSummary]  # smallest first
-    metrics: dict[str, list[dict[str, Any]]]  # by run, for those that are running or finished
-    from_table: bool  # the runs are rows of someone's table, counted in their own way
+    metrics: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of running and finished runs
+    table: RunTable | None = None  # if the runs are rows of someone's table
 
     @property
     def finished(self) -> list[RunSummary]:
         return [run for run in self.runs if run.status == "finished"]
 
-    @property
+    @functools.cached_property
     def sizes(self) -> dict[str, int]:
         return {run.size: run.params for run in self.runs}
 
 
 def read_sweep(workdir: epath.Path) -> Sweep:
-    experiment, rows = results.read_experiment(workdir), points.read_rows(workdir)
-    runs = [_as_run(row) for row in sorted(rows, key=lambda row: row.params)] or results.read_summaries(
-        workdir
-    )
+    experiment, runs = results.read_experiment(workdir), results.read_summaries(workdir)
     if experiment is None and not runs:
         raise UserError(f"{workdir} holds no experiment. Give --workdir the folder that a run wrote.")
     experiment = experiment or Experiment(job="", command="")
-    healthy = [] if rows else [run.name for run in runs if run.status in ("running", "finished")]
+    if table := run_table.load(workdir):
+        return sweep_of_table(workdir, experiment, table)
+    runs = [_size_from_shape(run) for run in _told_apart_by_data(workdir, runs)]
+    healthy = [run.name for run in runs if run.status in ("running", "finished")]
     metrics = {name: results.read_metrics(workdir / name) for name in healthy}
-    return Sweep(
-        workdir, experiment, ReportSettings.from_stored(experiment.report), runs, metrics, bool(rows)
-    )
+    return Sweep(workdir, experiment, ReportSettings.from_stored(experiment.report), runs, metrics)
 
 
-def _as_run(row: points.TableRow) -> RunSummary:
-    return RunSummary(
-        name=row.name,
-        size=notation.count(row.params),
-        status="finished",
-        params=round(row.params),
-        params_no_embedding=round(row.params),
-        precision="",
-        tokens=round(row.tokens),
-        flops=row.flops,
-        variant={"group": row.group} if row.group else {},
-        scores=(Score("validation", None, "val_loss", row.loss),),
-    )
+def sweep_of_table(workdir: epath.Path, experiment: Experiment, table: RunTable) -> Sweep:
+    runs = [
+        RunSummary(
+            name=row.name,
+            size=notation.count(row.params),
+            status="finished",
+            params=round(row.params),
+            params_no_embedding=round(row.params),
+            precision="",
+            tokens=round(row.tokens),
+            flops=row.flops,
+            variant=row.group,
+            scores=(Score("validation", None, "val_loss", row.loss),),
+        )
+        for row in sorted(table.rows, key=lambda row: (row.params, row.tokens))
+    ]
+    return Sweep(workdir, experiment, ReportSettings.from_stored(experiment.report), runs, table=table)
+
+
+def _told_apart_by_data(workdir: epath.Path, runs: list[RunSummary]) -> list[RunSummary]:
+    """Runs copied into one folder may differ in data that no sweep names. Their losses are not comparable."""
+    paths = {run.name: workdir / run.name / "config.json" for run in runs}
+    data = {
+        name: results.read_versioned(path).get("settings", {}).get("data", {})
+        for name, path in paths.items()
+        if path.exists()
+    }
+    keys = sorted({key for own in data.values() for key in own})
+    differing = [key for key in keys if len({repr(own.get(key)) for own in data.values()}) > 1]
+
+    def told_apart(run: RunSummary) -> RunSummary:
+        unnamed = [key for key in differing if not any(n.startswith(f"data.{key}") for n in run.variant)]
+        extra = {f"data.{key}": data.get(run.name, {}).get(key) for key in unnamed}
+        return dataclasses.replace(run, variant={**run.variant, **extra})
+
+    return [told_apart(run) for run in runs]
+
+
+def _size_from_shape(run: RunSummary) -> RunSummary:
+    shape = [f"{name.removeprefix('model.')} {run.variant[name]}" for name in SHAPES if name in run.variant]
+    variant = {name: value for name, value in run.variant.items() if name not in SHAPES}
+    return dataclasses.replace(run, size=", ".join([run.size, *shape]), variant=variant)
 
 
 def final_loss(run: RunSummary) -> float | None:
@@ -74,7 +105,7 @@ def final_loss(run: RunSummary) -> float | None:
     return next((loss for loss in losses if is_finite(loss) and loss > 0), None)
 
 
-def is_finite(value: float | None) -> bool:
+def is_finite(value: float | None) -> TypeGuard[float]:
     return value is not None and math.isfinite(value)
 
 
@@ -119,3 +150,13 @@ def ladders(runs: Sequence[RunSummary]) -> dict[str, list[RunSummary]]:
     """Runs that one line against size can join. Each size may have a budget of its own, but only one."""
     budgets = {(run.size, *(run.variant.get(name) for name in BUDGETS)) for run in runs}
     return families(runs) if len(budgets) == len({run.size for run in runs}) else split(runs)
+
+
+def showcase(groups: Mapping[str, Sequence[RunSummary]]) -> str:
+    """For a figure with room for one group: the one with the most sizes, then the lowest loss."""
+
+    def rank(name: str) -> tuple[int, float]:
+        runs = groups[name]
+        return -len({run.size for run in runs}), min(final_loss(run) or math.inf for run in runs)
+
+    return min(groups, key=rank)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,7 +37,11 @@ class Analysis:
     def best_size(self, approach: str, budgets: Sequence[float] | np.ndarray) -> np.ndarray:
         """[1 + samples, budgets], by one of APPROACHES."""
         law = self.laws[approach]
-        return optimum.parametric_size(law, self.cost, budgets) if approach == "chinchilla" else law.draws(budgets)
+        return (
+            optimum.parametric_size(law, self.cost, budgets)
+            if approach == "chinchilla"
+            else law.draws(budgets)
+        )
 
     def best_loss(self, budgets: Sequence[float] | np.ndarray) -> np.ndarray:
         """The compute-optimal frontier [1 + samples, budgets] of Chinchilla's law."""
@@ -83,32 +87,40 @@ def analyse(
         for b in budgets
         if (n := b.params)
     ]
-    problems = {
-        "chinchilla": (forms.CHINCHILLA, points, unseen),
-        "isoflop": (forms.OPTIMAL_SIZE, minima, []),
-        "envelope": (forms.OPTIMAL_SIZE, optimum.envelope(points, curves or {}), []),
-        "gpt4": (forms.GPT4_LOSS, best, unseen),
-        "kaplan_compute": (forms.power_law("C", "flops"), best, unseen),
-        "kaplan_params": (forms.power_law("N", "params"), *_at_equal("tokens", points, unseen)),
-        "kaplan_tokens": (forms.power_law("D", "tokens"), *_at_equal("params", points, unseen)),
-        "kaplan": (forms.KAPLAN, points, unseen),
-    }
-    needs = {
-        "isoflop": "budgets whose best size lies between a smaller and a larger one",
-        "envelope": "sizes that each beat a smaller and a larger one at some compute",
+
+    def best_sizes(optima: list[Point], what: str) -> Law:
+        if len(optima) < 3:
+            raise NoFit(f"Needs at least 3 {what}; has {len(optima)}.")
+        return laws.fit(forms.OPTIMAL_SIZE, optima, samples)
+
+    def at_equal(field: str, form: forms.Form) -> Law:
+        same, forecast = _at_equal(field, points, unseen)
+        return laws.fit(form, same, samples, forecast)
+
+    fitters: dict[str, Callable[[], Law]] = {
+        "chinchilla": lambda: laws.fit(forms.CHINCHILLA, points, samples, unseen),
+        "isoflop": lambda: best_sizes(minima, "budgets whose best size lies between a smaller and a larger"),
+        "envelope": lambda: best_sizes(
+            optimum.envelope(points, curves or {}), "sizes that each beat a smaller and a larger one"
+        ),
+        "gpt4": lambda: laws.fit(forms.GPT4_LOSS, best, samples, unseen),
+        "kaplan_compute": lambda: laws.fit(forms.power_law("C", "flops"), best, samples, unseen),
+        "kaplan_params": lambda: at_equal("tokens", forms.power_law("N", "params")),
+        "kaplan_tokens": lambda: at_equal("params", forms.power_law("D", "tokens")),
+        "kaplan": lambda: laws.fit(forms.KAPLAN, points, samples, unseen),
     }
     fitted, refusals = {}, {}
-    for name, (form, used, forecast) in problems.items():
+    for name, fitter in fitters.items():
         try:
-            if name in needs and len(used) < 3:
-                raise NoFit(f"Needs at least 3 {needs[name]}; has {len(used)}.")
-            fitted[name] = laws.fit(form, used, samples, forecast)
+            fitted[name] = fitter()
         except NoFit as reason:
             refusals[name] = str(reason)
     return Analysis(points, unseen, fitted, refusals, budgets, cost)
 
 
-def _at_equal(field: str, points: Sequence[Point], unseen: Sequence[Point]) -> tuple[list[Point], list[Point]]:
+def _at_equal(
+    field: str, points: Sequence[Point], unseen: Sequence[Point]
+) -> tuple[list[Point], list[Point]]:
     """The most runs that share `field`, at its highest value on a tie, and the held-out runs that do too."""
     same = max(reversed(cluster(points, field)), key=len)
     level = getattr(same[0], field)

@@ -105,7 +105,9 @@ GPT4_LOSS = Form(
     ("flops",),
     ("b",),
     _floor_plus_powers,
-    lambda mean: [[mean + math.log(f), mean + math.log(1 - f), b] for f in (0.2, 0.8) for b in (0.05, 0.2, 0.6)],
+    lambda mean: [
+        [mean + math.log(f), mean + math.log(1 - f), b] for f in (0.2, 0.8) for b in (0.05, 0.2, 0.6)
+    ],
     lambda t, centre: {"c": _exp(t[0]), "a": _exp(t[1] + t[2] * centre[0]), "b": t[2]},
 )
 
@@ -131,7 +133,9 @@ def gpt4_score(chance: float) -> Form:
         return chance + gain, slopes * (-gain * _exp(line))[:, None]
 
     return Form(
-        f"score = {chance:.4g} + {1 - chance:.4g} · exp(−alpha / C^k)" if chance else "score = exp(−alpha / C^k)",
+        f"score = {chance:.4g} + {1 - chance:.4g} · exp(−alpha / C^k)"
+        if chance
+        else "score = exp(−alpha / C^k)",
         ("flops",),
         ("k",),
         model,

@@ -39,6 +39,7 @@ class Forecast:
 
     point: Point
     predicted: Estimate
+    reach: float  # the run's compute over that of the largest run fitted
 
     @property
     def relative_error(self) -> float | None:
@@ -58,14 +59,17 @@ class Law:
     def draws(self, *variables: np.ndarray | Sequence[float]) -> np.ndarray:
         """Predictions [1 + samples, n], by the best fit and then by each bootstrap sample."""
         with np.errstate(all="ignore"):
-            values, _ = self.form.model(self.thetas, np.log(np.array(variables, float)) - self.centre[:, None])
+            values, _ = self.form.model(
+                self.thetas, np.log(np.array(variables, float)) - self.centre[:, None]
+            )
             return np.exp(values.clip(-700, 700)) if self.form.is_log else values
 
     def predict(self, *variables: float) -> Estimate:
         return Estimate.of(self.draws(*([value] for value in variables))[:, 0])
 
     def forecast(self, point: Point) -> Forecast:
-        return Forecast(point, self.predict(*(getattr(point, name) for name in self.form.variables)))
+        predicted = self.predict(*(getattr(point, name) for name in self.form.variables))
+        return Forecast(point, predicted, point.flops / max(fitted.flops for fitted in self.points))
 
     @functools.cached_property
     def coefficient_draws(self) -> dict[str, np.ndarray]:
@@ -87,10 +91,12 @@ def fit(form: Form, points: Sequence[Point], samples: int, held_out: Sequence[Po
     for name in form.exponents:
         exponent = law.coefficients[name]
         if not 0 < exponent.value < MAX_EXPONENT:
-            raise NoFit(f"The runs do not follow this law: its exponent {name} comes out at {exponent.value:.2g}.")
+            raise NoFit(
+                f"The runs do not follow this law: its exponent {name} comes out at {exponent.value:.2g}."
+            )
         if exponent.low is not None and exponent.low <= 0:
             raise NoFit(f"The runs are too few or too noisy to tell the exponent {name} from zero.")
-    *smaller, largest = sorted(points, key=lambda point: point.flops)
+    *smaller, largest = sorted(points, key=lambda point: (point.flops, point.params))
     try:
         check = _fit(form, smaller, samples, spare=0).forecast(largest)
     except NoFit:

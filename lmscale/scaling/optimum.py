@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lmscale.scaling.laws import Estimate, Law
+from lmscale.scaling.laws import Estimate, Law, NoFit
 from lmscale.scaling.points import Point, by_budget, cluster
 
 Curve = tuple[np.ndarray, np.ndarray]  # FLOPs so far, and loss
@@ -41,6 +41,9 @@ def envelope(points: Sequence[Point], curves: Mapping[str, Sequence[Curve]]) -> 
     `curves` holds training curves by size. Without them, a size's final losses make up its curve.
     """
     sizes = cluster(points, "params")
+    if sum(len(cluster(same, "tokens")) > 1 for same in sizes) < 3:
+        # Midway through its schedule a run is worse than a run made for that length, which favours large sizes.
+        raise NoFit("Needs at least 3 sizes that were each trained for more than one length.")
     lines = [
         [curve for name in dict.fromkeys(point.size for point in same) for curve in curves.get(name, ())]
         or [tuple(np.array(sorted((point.flops, point.value) for point in same)).T)]
@@ -60,7 +63,9 @@ def envelope(points: Sequence[Point], curves: Mapping[str, Sequence[Curve]]) -> 
         if (wins := contested & (winners == index)).any():
             flops = float(np.exp(np.median(grid[wins])))
             tokens = flops * point.tokens / point.flops
-            optima.append(Point(f"the optimum at {flops:.2g} FLOPs", point.params, tokens, flops, point.params))
+            optima.append(
+                Point(f"the optimum at {flops:.2g} FLOPs", point.params, tokens, flops, point.params)
+            )
     return optima
 
 
@@ -76,9 +81,14 @@ class IsoFlop:
 
 
 def isoflops(points: Sequence[Point]) -> list[IsoFlop]:
-    """Every budget at which three or more sizes were trained."""
+    """Every budget at which three or more sizes were trained.
+
+    Where budgets are not stated, one with under half the sizes of the fullest is taken for a coincidence.
+    """
     budgets = [sorted(group, key=lambda point: point.params) for group in by_budget(points)]
-    return [_isoflop(group) for group in budgets if len(cluster(group, "params")) >= 3]
+    sizes = [len(cluster(group, "params")) for group in budgets]
+    needed = 3 if all(point.budget for point in points) else max(3, max(sizes) // 2)
+    return [_isoflop(group) for group, count in zip(budgets, sizes, strict=True) if count >= needed]
 
 
 def _isoflop(points: Sequence[Point]) -> IsoFlop:

@@ -1,4 +1,4 @@
-"""Runs as the laws see them, and the stored form of a user's table of runs."""
+"""Runs as the laws see them."""
 
 import dataclasses
 import math
@@ -7,11 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from etils import epath
 
-from lmscale import results
-
-TABLE_FILE = "points.json"
 # Budgets meant to be equal differ a little, since every run is rounded to whole batches.
 TOLERANCE = {"params": 1.02, "tokens": 1.03, "flops": 1.1}
 
@@ -74,22 +70,3 @@ def frontier(points: Sequence[Point]) -> list[Point]:
         return best
     lowest = np.minimum.accumulate([point.value for point in best])
     return [point for point, record in zip(best, lowest, strict=True) if point.value == record]
-
-
-@dataclass(frozen=True)
-class TableRow:
-    name: str
-    params: float
-    tokens: float
-    flops: float
-    loss: float
-    group: str = ""  # rows of different groups never share a fit
-
-
-def write_rows(workdir: epath.Path, rows: Sequence[TableRow]) -> None:
-    results.write_versioned(workdir / TABLE_FILE, {"rows": [dataclasses.asdict(row) for row in rows]})
-
-
-def read_rows(workdir: epath.Path) -> list[TableRow]:
-    path = workdir / TABLE_FILE
-    return [TableRow(**row) for row in results.read_versioned(path)["rows"]] if path.exists() else []

@@ -1,0 +1,84 @@
+"""report.html: one file, which fetches nothing."""
+
+import base64
+import hashlib
+import importlib.resources
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+
+from lmscale.report import examples, notation, scores
+from lmscale.report.fits import Fits
+from lmscale.report.style import Plot
+from lmscale.report.sweep import Sweep, describe_variant, final_loss, group_by, is_finite
+from lmscale.results import Score
+from lmscale.scaling.analysis import APPROACHES, TITLES
+
+
+def render(sweep: Sweep, fits: Fits, measured: Sequence[Plot], fitted: Sequence[Plot]) -> bytes:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("lmscale.report", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        si=notation.count,
+        scientific=notation.scientific,
+        number=notation.number,
+        percent=notation.percent,
+        signed_percent=notation.signed_percent,
+        shots=notation.shots,
+        base64=lambda content: base64.b64encode(content).decode(),
+        variant=describe_variant,
+        final_loss=final_loss,
+    )
+    environment.tests.update(finite=is_finite, truncated=scores.is_truncated)
+    script = importlib.resources.files("lmscale.report").joinpath("page.js").read_text("utf-8")
+    started = {run.name for run in sweep.runs}
+    page = environment.get_template("page.html").render(
+        sweep=sweep,
+        title=sweep.workdir.resolve().name,
+        fits=fits,
+        measured=measured,
+        fitted=fitted,
+        waiting=[name for name in sweep.experiment.runs if name not in started],
+        synthetic=sorted({score.task for run in sweep.runs for score in run.scores if score.synthetic}),
+        score_rows=_score_rows(sweep),
+        bits_per_byte={
+            run.name: score.value
+            for run in sweep.runs
+            for score in run.scores
+            if score.metric == "val_bits_per_byte"
+        },
+        examples=examples.examples(sweep),
+        script=script,
+        script_hash=hashlib.sha256(script.encode()).digest(),
+        TITLES=TITLES,
+        APPROACHES=APPROACHES,
+    )
+    return page.encode(errors="replace")  # a model's text can hold half a surrogate pair
+
+
+def _score_rows(sweep: Sweep) -> dict[scores.Task, dict[str, Any]]:
+    """For each task: its shot counts, and each run's headline score at each of them."""
+    found: list[tuple[str, Score]] = [
+        (run.name, score)
+        for run in sweep.finished
+        for score in run.scores
+        if score.primary and score.task != "validation"
+    ]
+    by_task = group_by(found, lambda pair: scores.Task(pair[1].task, pair[1].metric, pair[1].protocol))
+    return {
+        task: {
+            "shots": sorted({score.shots for _, score in own}, key=lambda shots: shots or 0),
+            "first": own[0][1],
+            "runs": {
+                name: {score.shots: score for _, score in same}
+                for name, same in group_by(own, lambda pair: pair[0]).items()
+            },
+        }
+        for task, own in by_task.items()
+    }

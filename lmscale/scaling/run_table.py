@@ -1,0 +1,227 @@
+"""Anyone's table of runs: reading it, and keeping what was read in the workdir."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+from etils import epath
+
+from lmscale import results
+from lmscale.data import tables
+from lmscale.data.delimited import fold
+from lmscale.data.tables import Row
+from lmscale.errors import UserError
+
+FILE = "points.json"
+MAX_ROWS = 100_000
+MAX_RUNS = 5_000
+MAX_EPOCHS = 4  # up to here repeated data is nearly as good as fresh (Muennighoff et al. 2023)
+LEAST_COUNT = 100  # fewer parameters or tokens than this means a column in millions or billions
+DATA_COLUMNS = ("data", "dataset", "dataset_name", "corpus", "tokenizer")
+NO_LOSS = ("", "-", "nan", "inf", "infinity", "na", "n/a", "#n/a", "null", "none", "diverged", "failed")
+UNITS = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
+
+
+@dataclass(frozen=True)
+class Columns:
+    params: Annotated[str, "The column of parameter counts."] = "params"
+    tokens: Annotated[str, "The column of training tokens; without it, FLOPs / (6 × parameters)."] = "tokens"
+    flops: Annotated[str, "The column of training FLOPs; without it, 6 × parameters × tokens."] = "flops"
+    loss: Annotated[str, "The column of final losses."] = "loss"
+    name: Annotated[str, "The column of run names; without it, runs are named by line."] = "name"
+    unique_tokens: Annotated[
+        str, "The column of corpus sizes, if any. Runs of over four epochs are left out."
+    ] = "unique_tokens"
+    group: Annotated[tuple[str, ...], "Columns in which runs must agree to share a law."] = ()
+    ignore: Annotated[tuple[str, ...], "Columns to disregard, so that they separate no runs."] = ()
+
+
+@dataclass(frozen=True)
+class TableRow:
+    name: str
+    params: float
+    tokens: float
+    flops: float
+    loss: float
+    group: Mapping[str, str]  # rows of different groups never share a fit
+
+
+@dataclass(frozen=True)
+class RunTable:
+    rows: Sequence[TableRow]
+    left_out: Sequence[Sequence[str]]  # (name, reason)
+    parameter_count: str
+    flop_count: str
+    notes: Sequence[str]
+
+
+def save(workdir: epath.Path, table: RunTable) -> None:
+    results.write_versioned(workdir / FILE, dataclasses.asdict(table))
+
+
+def load(workdir: epath.Path) -> RunTable | None:
+    if not (workdir / FILE).exists():
+        return None
+    content = results.read_versioned(workdir / FILE)
+    return RunTable(**{**content, "rows": [TableRow(**row) for row in content["rows"]]})
+
+
+def read(path: epath.Path, columns: Columns, where: Sequence[str] = (), drop_highest: int = 0) -> RunTable:
+    """`where` holds conditions of the form column=value."""
+    records = _records(path, columns)
+    header = _Header(path, records[0], columns)
+    for condition in where:
+        column, _, value = condition.partition("=")
+        key = header.require(column, "where")
+        if not (records := [record for record in records if fold(_text(record, key)) == fold(value)]):
+            raise UserError(f"{path} has no row with {condition}. Write --config.where=COLUMN=VALUE.")
+
+    def name(record: Row) -> str:
+        return _text(record, header.known.get("name")) or f"line {record.line}"
+
+    failed = {r.line for r in records if fold(_text(r, header.known["loss"])) in NO_LOSS}
+    left_out = [(name(record), "it has no loss") for record in records if record.line in failed]
+    records = [record for record in records if record.line not in failed]
+    numbers = {
+        role: _numbers(path, records, key, role) for role, key in header.known.items() if role != "name"
+    }
+
+    usable = []
+    for index, record in enumerate(records):
+        cells = {role: column[index] for role, column in numbers.items()}
+        row = _row(f"{path}, line {record.line}", name(record), cells)
+        if (epochs := row.tokens / cells.get("unique_tokens", row.tokens)) > MAX_EPOCHS * 1.01:
+            left_out.append((row.name, f"it repeats its data for over {MAX_EPOCHS} epochs ({epochs:.3g})"))
+        else:
+            usable.append((record, row))
+    usable.sort(key=lambda pair: -pair[1].loss)
+    left_out += [
+        (row.name, f"it is among the {drop_highest} highest losses") for _, row in usable[:drop_highest]
+    ]
+    usable = sorted(usable[drop_highest:], key=lambda pair: pair[0].line)
+    if not usable:
+        raise UserError(f"{path} has no run left to fit: {left_out[-1][0]}, as {left_out[-1][1]}.")
+    if len({(row.params, row.tokens) for _, row in usable}) > MAX_RUNS:
+        raise UserError(f"{path} has over {MAX_RUNS:,} different runs. Give each run's final loss only.")
+
+    keys, notes = _separating(
+        header, usable, [header.require(name, "columns.group") for name in columns.group]
+    )
+    rows = [dataclasses.replace(row, group={k: _text(record, k) for k in keys}) for record, row in usable]
+    flops = f"the column {header.known['flops']!r}" if "flops" in numbers else "6 × parameters × tokens"
+    flops += "" if "tokens" in numbers else "; tokens are FLOPs / (6 × parameters)"
+    return RunTable(rows, left_out, f"the column {header.known['params']!r}", flops, notes)
+
+
+def _records(path: epath.Path, columns: Columns) -> list[Row]:
+    records: list[Row] = []
+    try:
+        for record in tables.read_rows(path, required=(columns.params, columns.loss)):
+            records.append(record)
+            if len(records) > MAX_ROWS:
+                raise UserError(f"{path} has over {MAX_ROWS:,} rows. Give each run's final loss only.")
+    except UserError as error:
+        if records or " needs " not in str(error):
+            raise
+        raise UserError(f'{error} Name yours with --config.columns.params="..." and .loss.') from error
+    if not records:
+        raise UserError(f"{path} has no runs. It needs the columns params, loss, and tokens or flops.")
+    return records
+
+
+class _Header:
+    """The table's own spelling of each column that has a role, and the columns that have none."""
+
+    def __init__(self, path: epath.Path, first: Row, columns: Columns) -> None:
+        self.path, self.spelling = path, {fold(key): key for key in first.fields}
+        ignored = [self.require(name, "columns.ignore") for name in columns.ignore]
+        self.known = {}
+        for role in ("params", "tokens", "flops", "loss", "name", "unique_tokens"):
+            name = getattr(columns, role)
+            if role in ("params", "loss") or name != role:
+                self.known[role] = self.require(name, f"columns.{role}")
+            elif name in self.spelling and self.spelling[name] not in ignored:
+                self.known[role] = self.spelling[name]
+        if not {"tokens", "flops"} & set(self.known):
+            raise UserError(
+                f"{path} needs a column of tokens or flops, but has {self.listed}. "
+                'Name yours with --config.columns.tokens="..." or --config.columns.flops="...".'
+            )
+        self.others = [key for key in first.fields if key not in (*self.known.values(), *ignored)]
+
+    @property
+    def listed(self) -> str:
+        return ", ".join(self.spelling.values())[:300]
+
+    def require(self, name: str, setting: str) -> str:
+        if fold(name) not in self.spelling:
+            raise UserError(f"{setting} names the column {name!r}, but {self.path} has {self.listed}.")
+        return self.spelling[fold(name)]
+
+
+def _text(record: Row, key: str | None) -> str:
+    value = record.fields.get(key) if key else None
+    return "" if value is None else str(value).strip()
+
+
+def _numbers(path: epath.Path, records: Sequence[Row], key: str, role: str) -> list[float]:
+    """A column of positive numbers. Counts may be written as 125M or 1.3B."""
+    wheres = [f"{path}, line {record.line}, column {key!r}" for record in records]
+    cells, units = [], []
+    for record in records:
+        text = _text(record, key)
+        short = re.fullmatch(r"(.*\d) ?([kmbgt])", text, re.IGNORECASE) if role != "loss" else None
+        cells.append(short[1] if short else text)
+        units.append(UNITS[short[2].lower()] if short else 1)
+    values = [value * unit for value, unit in zip(tables.parse_numbers(cells, wheres), units, strict=True)]
+    for where, value in zip(wheres, values, strict=True):
+        if not 0 < value < 1e40:
+            raise UserError(f"{where}: {value:g} must be above 0 and below 1e40.")
+    return values
+
+
+def _row(where: str, name: str, cells: Mapping[str, float]) -> TableRow:
+    params = cells["params"]
+    tokens = cells.get("tokens") or cells["flops"] / (6 * params)
+    flops = cells.get("flops") or 6 * params * tokens
+    if min(params, tokens) < LEAST_COUNT or not 0.1 < flops / (6 * params * tokens) < 1000:
+        raise UserError(
+            f"{where}: {params:g} parameters, {tokens:g} tokens and {flops:g} FLOPs cannot be a training run. "
+            "Give plain counts, such as 1.3e9 or 1.3B, not billions or PF-days."
+        )
+    return TableRow(name, params, tokens, flops, cells["loss"], {})
+
+
+def _separating(
+    header: _Header, usable: Sequence[tuple[Row, TableRow]], chosen: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """The columns whose runs must not share a law, and what to tell the user about the other columns.
+
+    A column is a swept setting if its values recur and it differs between runs of one size and length.
+    """
+    found, unused = [], []
+    for key in header.others:
+        values = [_text(record, key) for record, _ in usable]
+        if key in chosen or "seed" in fold(key) or len(set(values)) == 1:
+            continue
+        runs = [(row.params, row.tokens, *(_text(record, k) for k in chosen)) for record, row in usable]
+        tells_apart = len(set(zip(runs, values, strict=True))) > len(set(runs))
+        recurs = 2 * len(set(values)) <= len(values)
+        if fold(key) in DATA_COLUMNS or (recurs and tells_apart):
+            found.append(key)
+        elif recurs or tells_apart:
+            unused.append(key)
+    notes = []
+    if found:
+        notes.append(
+            f"Runs that differ in {', '.join(found)} are fitted separately. "
+            "To pool them, list the column in --config.columns.ignore."
+        )
+    if unused:
+        notes.append(
+            f"Runs are pooled although they differ in {', '.join(unused)}. "
+            "To fit them separately, list the column in --config.columns.group."
+        )
+    return [*chosen, *found], notes
