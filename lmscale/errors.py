@@ -1,8 +1,15 @@
-"""The one kind of error that is the user's to fix."""
+"""The ways a command ends early without being broken."""
 
 
 class UserError(ValueError):
     """Bad input or settings. The command line prints the message alone, so it names the cause and the fix."""
+
+
+class Stopped(BaseException):
+    """Ctrl-C or SIGTERM arrived, and the work so far is saved."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
 
 
 def require_positive(section: str, settings: object, names: str) -> None:

@@ -48,6 +48,7 @@ class RunSummary:
     variant: Mapping[str, Any] = field(default_factory=dict)  # swept settings, by dotted name
     reason: str = ""  # why it diverged or failed
     scores: tuple[Score, ...] = ()
+    scored_with: str = ""  # changes with the tasks' data and settings
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,9 @@ def read_versioned(path: epath.Path) -> dict[str, Any]:
     if not isinstance(version, int):
         raise UserError(f"{path} was not written by lmscale: it has no format version.")
     if version > FORMAT_VERSION:
-        raise UserError(f"{path} has format {version}; this lmscale reads up to {FORMAT_VERSION}. Upgrade it.")
+        raise UserError(
+            f"{path} has format {version}; this lmscale reads up to {FORMAT_VERSION}. Upgrade it."
+        )
     return content
 
 

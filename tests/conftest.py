@@ -11,7 +11,9 @@ os.environ["LMSCALE_CACHE"] = _cache.name
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None
+)
 hypothesis.settings.load_profile("seeded")
 
 ROOT = pathlib.Path(__file__).parent.parent

@@ -25,7 +25,9 @@ class Field(NamedTuple):
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> Flat:
     flat = {}
     for name, value in nested.items():
-        flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value})
+        flat.update(
+            flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+        )
     return flat
 
 
@@ -71,7 +73,9 @@ def build(cls: type[T], values: Mapping[str, Any]) -> T:
         arguments = {}
         for name, field in _own_fields(cls):
             if dataclasses.is_dataclass(field.kind):
-                inner = {key.removeprefix(f"{name}."): v for key, v in values.items() if key.startswith(f"{name}.")}
+                inner = {
+                    key.removeprefix(f"{name}."): v for key, v in values.items() if key.startswith(f"{name}.")
+                }
                 arguments[name] = assemble(field.kind, inner, field.default)
             elif name in values:
                 arguments[name] = values[name]
@@ -87,7 +91,9 @@ def _convert(value: Any, kind: Any) -> Any:
             return None
         return _convert(value, arguments[0])
     if origin is tuple:
-        return tuple(_convert(item, arguments[0]) for item in split_list(value, keep_spaces=arguments[0] is str))
+        return tuple(
+            _convert(item, arguments[0]) for item in split_list(value, keep_spaces=arguments[0] is str)
+        )
     if origin is Literal:
         return arguments[arguments.index(value.lower() if isinstance(value, str) else value)]
     if kind is bool:

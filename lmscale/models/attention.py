@@ -53,9 +53,9 @@ def flash_obstacle(
         return f"splash needs a length that is a multiple of 128, not {length}" if length % 128 else None
     if execution.precision != "bfloat16":
         return "cuDNN attention needs bfloat16"
-    if head_dim % 8 or head_dim > 128:
-        return f"cuDNN attention needs heads of at most 128 and a multiple of 8, not {head_dim}"
-    if isolated and not execution.packed_attention:
+    if head_dim % 8 or head_dim > (widest := 256 if execution.hopper else 128):
+        return f"cuDNN attention needs heads of at most {widest} and a multiple of 8, not {head_dim}"
+    if isolated and not execution.hopper:
         return "cuDNN isolates documents only on Hopper and later GPUs"
     return None
 
@@ -80,10 +80,10 @@ def attend(
         or flash_obstacle(execution, length, head_dim, isolated=isolated, dropout_rate=dropout_rate)
     ):
         return xla_attention(query, key, value, visibility, dropout_rate, dropout_key)
-    interpret = execution.platform == "tpu-interpreter"
-    kernel = (
-        flash.cudnn if execution.platform == "gpu" else functools.partial(flash.splash, interpret=interpret)
-    )
+    if execution.platform == "gpu":
+        kernel = functools.partial(flash.cudnn, most_segments=execution.most_segments)
+    else:
+        kernel = functools.partial(flash.splash, interpret=execution.platform == "tpu-interpreter")
     window = visibility.window if visibility.window and visibility.window < length else None
     return flash.on_each_shard(
         functools.partial(kernel, causal=visibility.causal, window=window),

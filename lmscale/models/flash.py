@@ -53,7 +53,13 @@ def splash(
 
 
 def cudnn(
-    query: Array, key: Array, value: Array, segments: Array | None, causal: bool, window: int | None
+    query: Array,
+    key: Array,
+    value: Array,
+    segments: Array | None,
+    causal: bool,
+    window: int | None,
+    most_segments: int | None,
 ) -> Array:
     if segments is None:
         return jax.nn.dot_product_attention(
@@ -68,7 +74,7 @@ def cudnn(
     # JAX exposes cuDNN's packed layout only here.
     from jax._src.cudnn import fused_attention_stablehlo as fused
 
-    lengths, offsets = packed_layout(segments)
+    lengths, offsets = packed_layout(segments, most_segments or query.shape[1])
     return fused.dot_product_attention(
         query,
         key,
@@ -82,14 +88,8 @@ def cudnn(
     )
 
 
-def most_segments(length: int) -> int:
-    """How many segments a row may hold. cuDNN's workspace grows with it, so batches must keep to it."""
-    return max(2, length // 16)
-
-
-def packed_layout(segments: Int[Array, "batch length"]) -> tuple[Array, Array]:
+def packed_layout(segments: Int[Array, "batch length"], most_segments: int) -> tuple[Array, Array]:
     """Each row's segment lengths and boundaries, padded with -1."""
-    length = segments.shape[1]
     edges = jnp.pad(segments[:, 1:] != segments[:, :-1], ((0, 0), (1, 1)), constant_values=True)
-    offsets = jax.vmap(lambda row: jnp.flatnonzero(row, size=most_segments(length) + 1, fill_value=-1))(edges)
+    offsets = jax.vmap(lambda row: jnp.flatnonzero(row, size=most_segments + 1, fill_value=-1))(edges)
     return jnp.where(offsets[:, 1:] >= 0, jnp.diff(offsets), -1), offsets

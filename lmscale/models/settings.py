@@ -1,5 +1,6 @@
 """What a transformer is (`ModelSettings`), and how it is computed (`Execution`)."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -74,7 +75,9 @@ class ModelSettings:
         if self.heads:
             return self.heads
         fewest = -(-self.width // self.head_width)
-        return next(heads for heads in range(fewest, self.width + 1) if self.width % heads == 0)
+        # The flash kernels want heads that are a multiple of 8 wide, and rotary positions an even width.
+        unit = math.gcd(self.width, self.head_width, 8)
+        return next(heads for heads in range(fewest, self.width + 1) if self.width % (heads * unit) == 0)
 
     @property
     def num_kv_heads(self) -> int:
@@ -124,4 +127,5 @@ class Execution:
     precision: Literal["float32", "bfloat16"] = "float32"
     scan: bool = False
     remat: Literal["none", "matmuls", "full"] = "none"  # "matmuls" keeps their outputs and redoes the rest
-    packed_attention: bool = True  # cuDNN's packed layout needs Hopper or later
+    hopper: bool = True  # or a later GPU, which cuDNN needs for its packed layout and for wide heads
+    most_segments: int | None = None  # documents in any one row, if known; it bounds cuDNN's workspace

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from lmscale.models.attention import Visibility
 from lmscale.models.settings import Execution, ModelSettings
-from lmscale.models.transformer import Params, Transformer, init_params, output_table
+from lmscale.models.transformer import Transformer, init_params, output_table
 from lmscale.objectives.base import Batch, Term, Variables
-from lmscale.objectives.cross_entropy import IGNORED, chunk_tokens, summed_cross_entropy
+from lmscale.objectives.cross_entropy import IGNORED, chunk_tokens, row_losses, summed_cross_entropy
 
 
 @dataclass(frozen=True)
@@ -36,21 +36,23 @@ class CausalLM:
         return batch
 
     def terms(self, variables: Variables, batch: Batch, key: Array) -> tuple[dict[str, Term], None]:
-        return {"next_token": self._term(variables.params, batch, key, self.execution.precision)}, None
+        loss = summed_cross_entropy(self._hidden(variables, batch, key), *self._output(variables, batch))
+        return {"next_token": Term(loss, jnp.sum(batch["targets"] != IGNORED))}, None
 
-    def held_out(self, variables: Variables, batch: Batch) -> Term:
-        """Without dropout, and with a float32 output layer."""
-        return self._term(variables.params, batch, None, "float32")
+    def held_out(self, variables: Variables, batch: Batch) -> Float[Array, " rows"]:
+        """Each row's summed loss, without dropout and with a float32 output layer."""
+        return row_losses(self._hidden(variables, batch).astype(jnp.float32), *self._output(variables, batch))
 
-    def _term(self, params: Params, batch: Batch, dropout_key: Array | None, output_precision: str) -> Term:
+    def _hidden(self, variables: Variables, batch: Batch, dropout_key: Array | None = None) -> Array:
         hidden, _ = Transformer(self.model, self.execution).apply(
-            {"params": params},
+            {"params": variables.params},
             batch["inputs"],
             batch.get("positions"),
             Visibility(segments=batch.get("segments")),
             dropout_key=dropout_key,
         )
+        return hidden
+
+    def _output(self, variables: Variables, batch: Batch) -> tuple[Array, Array, int, int]:
         chunk = chunk_tokens(self.execution.platform, self.model.padded_vocab)
-        targets = batch["targets"]
-        loss = summed_cross_entropy(hidden.astype(output_precision), output_table(params), targets, self.live_vocab, chunk)
-        return Term(loss, jnp.sum(targets != IGNORED))
+        return output_table(variables.params), batch["targets"], self.live_vocab, chunk

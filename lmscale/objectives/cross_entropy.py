@@ -30,12 +30,20 @@ def summed_cross_entropy(
 
     Logits have the type of `hidden`; the softmax and the sums are float32.
     """
+    return row_losses(hidden, table, targets, live_vocab, chunk).sum()
+
+
+def row_losses(
+    hidden: Array, table: Array, targets: Array, live_vocab: int, chunk: int
+) -> Float[Array, " batch"]:
+    """The same for each row, where no gradient is needed."""
     return _sharded(hidden, table, targets, live_vocab, chunk, with_gradients=False)[0]
 
 
 def _forward(hidden: Array, table: Array, targets: Array, live_vocab: int, chunk: int) -> tuple[Array, Any]:
     # The gradient is taken while each chunk's logits are at hand, which costs neither memory nor a second product.
-    return _sharded(hidden, table, targets, live_vocab, chunk, with_gradients=True)
+    losses, gradients = _sharded(hidden, table, targets, live_vocab, chunk, with_gradients=True)
+    return losses.sum(), gradients
 
 
 def _backward(live_vocab: int, chunk: int, gradients: tuple[Array, Array], scale: Array) -> tuple[Any, ...]:
@@ -45,23 +53,40 @@ def _backward(live_vocab: int, chunk: int, gradients: tuple[Array, Array], scale
 summed_cross_entropy.defvjp(_forward, _backward)
 
 
-def _sharded(hidden: Array, table: Array, targets: Array, live_vocab: int, chunk: int, with_gradients: bool) -> Any:
+def _sharded(
+    hidden: Array, table: Array, targets: Array, live_vocab: int, chunk: int, with_gradients: bool
+) -> Any:
     """Each device scores its own rows against its own part of the vocabulary; logits never travel."""
     mesh = jax.sharding.get_abstract_mesh()
     rows = partition_spec(hidden.shape[:1], ("batch",), mesh)[0]
     vocab = partition_spec(table.shape[:1], ("vocab",), mesh)[0]
     local = functools.partial(
-        _on_one_device, live_vocab=live_vocab, chunk=chunk, with_gradients=with_gradients, rows=rows or (), vocab=vocab or ()
+        _on_one_device,
+        live_vocab=live_vocab,
+        chunk=chunk,
+        with_gradients=with_gradients,
+        rows=rows or (),
+        vocab=vocab or (),
     )
     if mesh.size > 1:
         by_rows, by_vocab = PartitionSpec(rows), PartitionSpec(vocab)
-        out_specs = (PartitionSpec(), (by_rows, by_vocab) if with_gradients else None)
-        local = jax.shard_map(local, in_specs=(by_rows, by_vocab, by_rows), out_specs=out_specs, check_vma=False)
+        out_specs = (by_rows, (by_rows, by_vocab) if with_gradients else None)
+        local = jax.shard_map(
+            local, in_specs=(by_rows, by_vocab, by_rows), out_specs=out_specs, check_vma=False
+        )
     return local(hidden, table.astype(hidden.dtype), targets)
 
 
 def _on_one_device(
-    hidden: Array, table: Array, targets: Array, *, live_vocab: int, chunk: int, with_gradients: bool, rows: Any, vocab: Any
+    hidden: Array,
+    table: Array,
+    targets: Array,
+    *,
+    live_vocab: int,
+    chunk: int,
+    with_gradients: bool,
+    rows: Any,
+    vocab: Any,
 ) -> Any:
     """`rows` and `vocab` are the mesh axes over which the tokens and the table are split."""
     ids = jnp.arange(len(table)) + (jax.lax.axis_index(vocab) * len(table) if vocab else 0)
@@ -75,7 +100,7 @@ def _on_one_device(
         odds = jnp.exp(logits - peak)
         total = jax.lax.psum(odds.sum(-1, keepdims=True), vocab)
         picked = jax.lax.psum(jnp.where(is_target, logits, 0).sum(-1), vocab)
-        loss = jnp.where(scored, (jnp.log(total) + peak)[:, 0] - picked, 0).sum()
+        loss = jnp.where(scored, (jnp.log(total) + peak)[:, 0] - picked, 0)
         if table_gradient is None:
             return None, (loss, None)
         error = (odds * (scored[:, None] / total) - is_target).astype(states.dtype)
@@ -84,11 +109,13 @@ def _on_one_device(
 
     chunks = -(-targets.size // chunk)
     padding = -targets.size % chunks
-    states = jnp.pad(hidden.reshape(targets.size, -1), ((0, padding), (0, 0))).reshape(chunks, -1, hidden.shape[-1])
+    states = jnp.pad(hidden.reshape(targets.size, -1), ((0, padding), (0, 0))).reshape(
+        chunks, -1, hidden.shape[-1]
+    )
     wanted = jnp.pad(targets.ravel(), (0, padding), constant_values=IGNORED).reshape(chunks, -1)
     start = jnp.zeros(table.shape, jnp.float32) if with_gradients else None
     table_gradient, (losses, state_gradients) = jax.lax.scan(one_chunk, start, (states, wanted))
-    loss = jax.lax.psum(losses.sum(), rows)
+    loss = losses.ravel()[: targets.size].reshape(targets.shape).sum(-1)
     if not with_gradients:
         return loss, None
     hidden_gradient = state_gradients.reshape(-1, hidden.shape[-1])[: targets.size].reshape(hidden.shape)

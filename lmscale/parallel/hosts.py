@@ -1,19 +1,21 @@
 """Many hosts running one program: start-up, agreeing on decisions, and noticing a host that has stalled."""
 
+import contextlib
 import itertools
 import json
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from lmscale.errors import UserError
+from lmscale.errors import Stopped, UserError
 from lmscale.parallel.cluster import ClusterSettings
 
 logger = logging.getLogger(__name__)
@@ -24,10 +26,9 @@ _decisions = itertools.count()
 _activity: tuple[str, float] = ("start-up", float("inf"))
 
 
-def join(cluster: ClusterSettings) -> None:
-    """Starts JAX's distributed runtime if a cluster is declared. Otherwise nothing is contacted."""
-    if not cluster.declared:
-        return
+@contextlib.contextmanager
+def joined(cluster: ClusterSettings) -> Iterator[None]:
+    """Starts JAX's distributed runtime. Only a command that declares a cluster gets here."""
     # Its handler would swallow SIGTERM; ours also covers Ctrl-C and single hosts.
     jax.config.update("jax_enable_preemption_service", False)
     if cluster.coordinator:
@@ -41,6 +42,19 @@ def join(cluster: ClusterSettings) -> None:
     else:
         jax.distributed.initialize(cluster_detection_method="slurm" if cluster.cluster == "slurm" else None)
     threading.Thread(target=_watch, args=(cluster.stall_timeout,), daemon=True).start()
+    if not is_primary():
+        logging.getLogger("lmscale").setLevel(logging.WARNING)
+    try:
+        yield
+    except (UserError, Stopped):
+        # Hosts meet these together, and the others wait while the primary finishes writing.
+        doing("the end of the command")
+        raise
+    except Exception:
+        # The others cannot know, so JAX's farewell at exit would wait for hosts that are waiting for this one.
+        traceback.print_exc()
+        os._exit(1)
+    from_primary(lambda: None)
 
 
 def is_primary() -> bool:

@@ -56,7 +56,7 @@ class Machine:
     kind: str
     devices: int
     memory_bytes: int  # that one device can use
-    packed_attention: bool = True
+    hopper: bool = True
     bfloat16: bool = True
 
 
@@ -67,7 +67,9 @@ def this_machine() -> Machine:
         return Machine("cpu", "CPU", jax.device_count(), memory, bfloat16=False)
     generation = float(device.compute_capability) if device.platform == "gpu" else math.inf
     memory = device.memory_stats()["bytes_limit"]
-    return Machine(device.platform, device.device_kind, jax.device_count(), memory, generation >= 9, generation >= 8)
+    return Machine(
+        device.platform, device.device_kind, jax.device_count(), memory, generation >= 9, generation >= 8
+    )
 
 
 def _host_memory() -> int:
@@ -77,17 +79,29 @@ def _host_memory() -> int:
     return min(psutil.virtual_memory().total, int(text) if text.isdigit() else 2**63)
 
 
-def choose_shape(model: ModelSettings, settings: MeshSettings, machine: Machine, rows: int | None = None) -> MeshShape:
+def choose_shape(
+    model: ModelSettings,
+    settings: MeshSettings,
+    machine: Machine,
+    rows: int | None = None,
+    weight_share: float = WEIGHT_SHARE,
+) -> MeshShape:
     """Data parallelism is cheapest; fsdp is added to fit the weights, and tensor when `rows` are too few to go round."""
     devices = machine.devices
     divisors = [n for n in range(1, devices + 1) if devices % n == 0]
-    shapes = [MeshShape(devices // (f * t), f, t) for t in divisors for f in divisors if devices % (f * t) == 0]
+    shapes = [
+        MeshShape(devices // (f * t), f, t) for t in divisors for f in divisors if devices % (f * t) == 0
+    ]
     wanted = (settings.data, settings.fsdp, settings.tensor)
-    shapes = [shape for shape in shapes if all(size in (None, got) for size, got in zip(wanted, shape, strict=True))]
+    shapes = [
+        shape for shape in shapes if all(size in (None, got) for size, got in zip(wanted, shape, strict=True))
+    ]
     if not shapes:
         given = ", ".join(f"mesh.{axis}={size}" for axis, size in zip(MESH_AXES, wanted, strict=True) if size)
         raise UserError(f"No mesh with {given} has exactly {devices} device(s): data × fsdp × tensor must.")
-    usable = [shape for shape in shapes if model.num_kv_heads % shape.tensor == 0 == model.mlp_dim % shape.tensor]
+    usable = [
+        shape for shape in shapes if model.num_kv_heads % shape.tensor == 0 == model.mlp_dim % shape.tensor
+    ]
     if not usable:
         raise UserError(
             f"mesh.tensor={shapes[0].tensor} must divide the model's {model.num_kv_heads} key heads "
@@ -98,7 +112,7 @@ def choose_shape(model: ModelSettings, settings: MeshSettings, machine: Machine,
     def cost(shape: MeshShape) -> tuple[float, ...]:
         # Each matrix is split along its width, so only the part of fsdp that divides the width helps.
         pieces = shape.tensor * (shape.fsdp if model.width % shape.fsdp == 0 else 1)
-        crowding = max(weight_bytes / pieces / machine.memory_bytes, WEIGHT_SHARE)
+        crowding = max(weight_bytes / pieces / machine.memory_bytes, weight_share)
         idle = max(shape.batch_shards - rows, 0) if rows else 0
         return shape.tensor > 8, crowding, idle, shape.tensor, shape.fsdp
 

@@ -36,4 +36,6 @@ def flops_per_token(model: ModelSettings, length: int, *, full_attention: bool =
         return reach if full_attention else reach - reach * (reach - 1) / (2 * length)
 
     keys = sum(mean_keys(model.window_of(layer)) for layer in range(model.layers))
-    return 6 * (model.layers * block_matrix_params(model) + model.vocab * model.width) + 12 * model.width * keys
+    return (
+        6 * (model.layers * block_matrix_params(model) + model.vocab * model.width) + 12 * model.width * keys
+    )

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from etils import epath
 from flax import linen as nn
 from jax.sharding import Mesh, SingleDeviceSharding
@@ -21,7 +22,9 @@ def saved_steps(folder: epath.Path) -> list[int]:
     """The complete checkpoints. Looking changes nothing, so it is safe beside a run that is saving."""
     if not folder.exists():
         return []
-    return sorted(int(path.name) for path in folder.iterdir() if path.name.isdigit() and ocp.is_orbax_checkpoint(path))
+    return sorted(
+        int(path.name) for path in folder.iterdir() if path.name.isdigit() and ocp.is_orbax_checkpoint(path)
+    )
 
 
 class Saver:
@@ -52,11 +55,23 @@ class Saver:
                 writing.result()
             self._checkpointer.wait()
         except Exception as error:  # Orbax passes on whatever its storage layer raised.
-            raise OSError(f"Could not write a checkpoint in {self._folder}; earlier ones are intact: {error}") from error
+            raise OSError(
+                f"Could not write a checkpoint in {self._folder}; earlier ones are intact: {error}"
+            ) from error
 
     def close(self) -> None:
         self.wait()
         self._checkpointer.close()
+
+
+def checksum(params: Any) -> int:
+    """Of the weights' bits, in whole numbers, so that it is the same on any mesh."""
+    return int(_sum_of_bits(params))
+
+
+@jax.jit
+def _sum_of_bits(params: Any) -> jax.Array:
+    return jnp.stack([leaf.view(jnp.uint32).sum() for leaf in jax.tree.leaves(params)]).sum()
 
 
 def _absolute(path: epath.Path) -> epath.Path:
@@ -66,8 +81,14 @@ def _absolute(path: epath.Path) -> epath.Path:
 def _parts(state: TrainState) -> dict[str, Any]:
     """The weights lie apart, so that scoring reads nothing else. The rest is flat: optax's classes may change."""
     rest = state._replace(variables=state.variables._replace(params=None))
-    named = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in jax.tree.leaves_with_path(rest)}
-    return {"params": state.variables.params, "training": {name.replace("/", "-"): x for name, x in named.items()}}
+    named = {
+        jax.tree_util.keystr(path, simple=True, separator="/"): x
+        for path, x in jax.tree.leaves_with_path(rest)
+    }
+    return {
+        "params": state.variables.params,
+        "training": {name.replace("/", "-"): x for name, x in named.items()},
+    }
 
 
 def restore_state(checkpoint: epath.Path, abstract: TrainState) -> TrainState:
@@ -83,7 +104,9 @@ def restore_params(checkpoint: epath.Path, model: ModelSettings, mesh: Mesh | No
     shapes = nn.unbox(boxed)
     one_device = SingleDeviceSharding(jax.local_devices()[0])
     shardings = jax.tree.map(lambda _: one_device, shapes) if mesh is None else shardings_of(boxed, mesh)
-    wanted = jax.tree.map(lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), shapes, shardings)
+    wanted = jax.tree.map(
+        lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), shapes, shardings
+    )
     return _load(checkpoint, {"params": wanted})["params"]
 
 
@@ -105,7 +128,10 @@ def _load(checkpoint: epath.Path, wanted: dict[str, Any]) -> dict[str, Any]:
 
 def _require_same_shapes(checkpoint: epath.Path, stored: Any, wanted: Any) -> None:
     has, needs = (
-        {jax.tree_util.keystr(path, simple=True, separator="/"): x.shape for path, x in jax.tree.leaves_with_path(tree)}
+        {
+            jax.tree_util.keystr(path, simple=True, separator="/"): x.shape
+            for path, x in jax.tree.leaves_with_path(tree)
+        }
         for tree in (stored, wanted)
     )
     differences = [
@@ -128,4 +154,6 @@ def load_run(folder: epath.Path, mesh: Mesh | None = None) -> Weights:
     model = ModelSettings(**config["settings"]["model"])
     params = restore_params(checkpoint, model, mesh)
     identity = ocp.checkpointables_metadata(_absolute(checkpoint)).custom_metadata["weights"]
-    return Weights(model, params, config["tokenizer_size"], config["settings"]["train"]["precision"], identity)
+    return Weights(
+        model, params, config["tokenizer_size"], config["settings"]["train"]["precision"], identity
+    )

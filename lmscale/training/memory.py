@@ -1,13 +1,95 @@
-"""How much memory a model needs on each device."""
+"""How much memory a model needs on each device, from its settings alone."""
+
+from typing import NamedTuple
 
 from jax.sharding import Mesh
 
 from lmscale.errors import UserError
-from lmscale.models.settings import ModelSettings
-from lmscale.parallel.mesh import this_machine
-from lmscale.scaling.accounting import count_params
+from lmscale.models.attention import QUERY_BLOCK
+from lmscale.models.settings import Execution, ModelSettings
+from lmscale.objectives.cross_entropy import chunk_tokens
+from lmscale.parallel.mesh import MeshShape, this_machine
+from lmscale.scaling.accounting import block_matrix_params, count_params
 
 GIB = 2**30
+# The rest is left for the estimate's error, the runtime and fragmentation.
+USABLE_SHARE = 0.8
+
+
+class Pass(NamedTuple):
+    """What one device computes at once."""
+
+    rows: int
+    length: int
+    flash: bool
+    accumulating: bool
+
+
+class Memory(NamedTuple):
+    """Bytes on each device."""
+
+    state: float  # weights and the optimizer's moments
+    gradients: float  # with working copies of the weights
+    activations: float
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+def training_memory(
+    model: ModelSettings, optimizer: str, shape: MeshShape, execution: Execution, one: Pass
+) -> Memory:
+    params, matrices = count_params(model).total, model.layers * block_matrix_params(model)
+    weight_pieces = shape.tensor * _dividing(model.width, shape.fsdp)
+    moment_pieces = shape.tensor * _dividing(model.width, shape.fsdp, shape.data)
+    moments = 2 * params - (matrices if optimizer == "muon" else 0)
+    state = 4 * params / weight_pieces + 4 * moments / moment_pieces
+
+    size = 2 if execution.precision == "bfloat16" else 4
+    table = model.padded_vocab * model.width / shape.tensor
+    gathered = (4 + size) * block_matrix_params(model) / shape.tensor if shape.fsdp > 1 else 0
+    copies = size * matrices / weight_pieces if size == 2 or not execution.scan else 0
+    gradients = (
+        4 * params / weight_pieces
+        + one.accumulating * 4 * params / moment_pieces
+        + copies
+        + gathered
+        + 4 * table
+    )
+
+    tokens = one.rows * one.length
+    logits = (
+        min(tokens, chunk_tokens(execution.platform, model.padded_vocab)) * model.padded_vocab / shape.tensor
+    )
+    return Memory(
+        state, gradients, tokens * _bytes_per_token(model, shape.tensor, execution, one) + 2 * size * logits
+    )
+
+
+def _dividing(width: int, *axes: int) -> int:
+    """How many ways a width is split: by as many of these mesh axes, in turn, as divide it."""
+    pieces = 1
+    for axis in axes:
+        if width % (pieces * axis):
+            break
+        pieces *= axis
+    return pieces
+
+
+def _bytes_per_token(model: ModelSettings, tensor: int, execution: Execution, one: Pass) -> float:
+    size = 2 if execution.precision == "bfloat16" else 4
+    projected = (2 * model.width + 2 * model.num_kv_heads * model.head_dim) / tensor
+    hidden = (1 + model.gated) * model.mlp_dim / tensor
+    keys = 0 if one.flash else min(one.length, (one.length + QUERY_BLOCK) / 2)
+    scores = (4 + size * bool(model.attention_dropout)) * keys * model.num_heads / tensor
+    everything = size * (4 * model.width + (1 + model.qk_norm / 2) * projected + 2 * hidden) + scores
+    kept = {
+        "none": everything,
+        "matmuls": size * (2 * model.width + projected + hidden),
+        "full": size * model.width,
+    }
+    return model.layers * kept[execution.remat] + everything
 
 
 def require_inference_fits(model: ModelSettings, mesh: Mesh) -> None:

@@ -19,13 +19,20 @@ def roles(params: Any) -> Any:
     """Names each parameter's kind. Rank cannot tell: a stack of norm scales has two axes, as an embedding has."""
 
     def role(path: tuple[Any, ...], _: Any) -> str:
-        names = {"kernel": "matrix", "embedding": "embedding", "position_embedding": "embedding", "unembedding": "output"}
+        names = {
+            "kernel": "matrix",
+            "embedding": "embedding",
+            "position_embedding": "embedding",
+            "unembedding": "output",
+        }
         return names.get(path[-1].key, "vector")
 
     return jax.tree.map_with_path(role, params)
 
 
-def make_optimizer(settings: OptimizerSettings, model: ModelSettings, precision: str) -> optax.GradientTransformation:
+def make_optimizer(
+    settings: OptimizerSettings, model: ModelSettings, precision: str
+) -> optax.GradientTransformation:
     direction = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
     rates = {"matrix": 1 / model.mup_ratio, "embedding": 1.0, "output": 1.0, "vector": 1.0}
     decayed = {"matrix", "embedding", "output"}
@@ -46,7 +53,11 @@ def make_optimizer(settings: OptimizerSettings, model: ModelSettings, precision:
 
     def scale_and_decay(updates: Any, params: Any) -> Any:
         def one(update: Array, param: Array, role: str) -> Array:
-            return rates[role] * update + settings.weight_decay * param if role in decayed else rates[role] * update
+            return (
+                rates[role] * update + settings.weight_decay * param
+                if role in decayed
+                else rates[role] * update
+            )
 
         return jax.tree.map(one, updates, params, roles(params))
 
@@ -73,4 +84,6 @@ def orthogonalize(update: Float[Array, "layers inputs outputs"], precision: str)
 def _whole_matrices_per_device(stack: Array) -> Array:
     """Deals the layers out to the devices, so that the iteration itself needs no communication."""
     mesh = jax.sharding.get_abstract_mesh()
-    return stack if mesh.size <= 1 else jax.lax.with_sharding_constraint(stack, PartitionSpec(mesh.axis_names))
+    return (
+        stack if mesh.size <= 1 else jax.lax.with_sharding_constraint(stack, PartitionSpec(mesh.axis_names))
+    )

@@ -57,7 +57,11 @@ class Schedule:
     def last_stable_step(self) -> int | None:
         """Under `wsd`, the last step that a longer run would take in just the same way."""
         train = self.train
-        if train.schedule != "wsd" or len(self.phases) > 1 or (train.warmup_steps is None and train.warmup_fraction):
+        if (
+            train.schedule != "wsd"
+            or len(self.phases) > 1
+            or (train.warmup_steps is None and train.warmup_fraction)
+        ):
             return None
         step = math.floor(self._decay_span[0] / self.tokens_after(1))
         return step if 0 < step < self.steps else None
@@ -66,7 +70,9 @@ class Schedule:
     def _decay_span(self) -> tuple[float, float]:
         train = self.train
         if train.schedule == "wsd":
-            return max(self.warmup_tokens, self.tokens - round(train.cooldown_fraction * self.tokens)), self.tokens
+            return max(
+                self.warmup_tokens, self.tokens - round(train.cooldown_fraction * self.tokens)
+            ), self.tokens
         return self.warmup_tokens, max(self.warmup_tokens, train.decay_end * self.tokens)
 
     def rate(self, step: int) -> float:
@@ -96,12 +102,19 @@ def make_schedule(train: TrainSettings, length: int, flops_per_token: float) -> 
         rows = math.ceil((train.tokens or (train.flops or 0) / flops_per_token) / length)
     # The batch grows linearly with the step, so every stair has the same number of steps.
     ramp_steps = int(train.ramp_fraction * rows / (sum(sizes) / len(sizes))) if sizes else 0
-    ramp = [Phase(ramp_steps // len(sizes) + (stair < ramp_steps % len(sizes)), size) for stair, size in enumerate(sizes)]
+    ramp = [
+        Phase(ramp_steps // len(sizes) + (stair < ramp_steps % len(sizes)), size)
+        for stair, size in enumerate(sizes)
+    ]
     ramp_rows = sum(phase.steps * phase.rows for phase in ramp)
     full_steps = train.steps - ramp_steps if train.steps else math.ceil((rows - ramp_rows) / train.batch_size)
-    schedule = Schedule(train, length, tuple(p for p in (*ramp, Phase(full_steps, train.batch_size)) if p.steps > 0))
+    schedule = Schedule(
+        train, length, tuple(p for p in (*ramp, Phase(full_steps, train.batch_size)) if p.steps > 0)
+    )
     if (train.warmup_steps or 0) > schedule.steps:
-        raise UserError(f"train.warmup_steps={train.warmup_steps} is longer than the run's {schedule.steps} steps.")
+        raise UserError(
+            f"train.warmup_steps={train.warmup_steps} is longer than the run's {schedule.steps} steps."
+        )
     return schedule
 
 

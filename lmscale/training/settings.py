@@ -19,8 +19,12 @@ class TrainSettings:
         Literal["cosine", "linear", "wsd"], "How the rate falls; `wsd` holds the peak, then falls linearly."
     ] = "cosine"
     warmup_steps: Annotated[int | None, "Updates over which the rate rises to its peak."] = None
-    warmup_fraction: Annotated[float, "The same as a share of the tokens, if `warmup_steps` is not given."] = 0.01
-    decay_end: Annotated[float, "Share of the tokens at which cosine or linear decay reaches its floor."] = 1.0
+    warmup_fraction: Annotated[
+        float, "The same as a share of the tokens, if `warmup_steps` is not given."
+    ] = 0.01
+    decay_end: Annotated[float, "Share of the tokens at which cosine or linear decay reaches its floor."] = (
+        1.0
+    )
     cooldown_fraction: Annotated[float, "Share of the tokens over which `wsd` falls."] = 0.2
     final_rate: Annotated[float, "The floor, as a share of the peak rate."] = 0.1
     isolate_documents: Annotated[bool, "Keep attention within each document of a packed sequence."] = False
@@ -29,7 +33,8 @@ class TrainSettings:
     ] = None
     micro_batch: Annotated[int | None, "Most sequences per device and pass; by default what fits."] = None
     remat: Annotated[
-        Literal["none", "matmuls", "full"] | None, "What the backward pass recomputes; by default as little as fits."
+        Literal["none", "matmuls", "full"] | None,
+        "What the backward pass recomputes; by default as little as fits.",
     ] = None
     scan: Annotated[bool | None, "Compile one layer and loop over it; by default for deep models."] = None
     log_every: Annotated[int, "Steps between lines of metrics.jsonl."] = 10
@@ -54,8 +59,12 @@ class TrainSettings:
 
 @dataclass(frozen=True)
 class OptimizerSettings:
-    name: Annotated[Literal["adamw", "muon"], "`muon` updates the blocks' matrices and leaves the rest to Adam."] = "adamw"
-    learning_rate: Annotated[float, "Peak rate. Under Muon it is the matrices', and the others follow it."] = 6e-4
+    name: Annotated[
+        Literal["adamw", "muon"], "`muon` updates the blocks' matrices and leaves the rest to Adam."
+    ] = "adamw"
+    learning_rate: Annotated[
+        float, "Peak rate. Under Muon it is the matrices', and the others follow it."
+    ] = 6e-4
     beta1: Annotated[float, "Adam's decay of the mean gradient."] = 0.9
     beta2: Annotated[float, "Adam's decay of the mean squared gradient."] = 0.95
     epsilon: Annotated[float, "Added to Adam's denominator."] = 1e-8
@@ -63,13 +72,19 @@ class OptimizerSettings:
     weight_decay: Annotated[float, "Decoupled decay of matrices, per unit of learning rate."] = 0.1
     clip_norm: Annotated[float | None, "Largest global gradient norm; None for no clipping."] = 1.0
     embedding_rate: Annotated[float, "Under Muon: the embeddings' rate over `learning_rate`."] = 10.0
-    output_rate: Annotated[float, "Under Muon: the output layer's rate over `learning_rate`, times the width."] = 50.0
+    output_rate: Annotated[
+        float, "Under Muon: the output layer's rate over `learning_rate`, times the width."
+    ] = 50.0
     vector_rate: Annotated[float, "Under Muon: the rate of norms and biases over `learning_rate`."] = 0.5
 
     def __post_init__(self) -> None:
-        require_positive("optimizer", self, "learning_rate epsilon clip_norm embedding_rate output_rate vector_rate")
+        require_positive(
+            "optimizer", self, "learning_rate epsilon clip_norm embedding_rate output_rate vector_rate"
+        )
         for name in ("beta1", "beta2", "momentum"):
             if not 0 <= getattr(self, name) < 1:
-                raise UserError(f"optimizer.{name} must be at least 0 and below 1, not {getattr(self, name)}.")
+                raise UserError(
+                    f"optimizer.{name} must be at least 0 and below 1, not {getattr(self, name)}."
+                )
         if self.weight_decay < 0:
             raise UserError(f"optimizer.weight_decay cannot be negative: {self.weight_decay}.")

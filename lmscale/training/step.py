@@ -54,7 +54,9 @@ class Trainer:
 
         moments = jax.tree.map_with_path(like_its_parameter, state.optimizer)
         shardings = TrainState(shardings_of(self._boxed, self.mesh), moments, replicated, replicated)
-        return jax.tree.map(lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), state, shardings)
+        return jax.tree.map(
+            lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), state, shardings
+        )
 
     @cached_property
     def _shardings(self) -> TrainState:
@@ -72,16 +74,27 @@ class Trainer:
     @cached_property
     def init(self) -> Callable[[int], TrainState]:
         """From a seed. Each device draws only its own part, and the values do not depend on the mesh."""
-        return jax.jit(lambda seed: self._state_of(self.objective.init(jax.random.key(seed))), out_shardings=self._shardings)
+        return jax.jit(
+            lambda seed: self._state_of(self.objective.init(jax.random.key(seed))),
+            out_shardings=self._shardings,
+        )
 
     @cached_property
     def step(self) -> Any:
         """(state, batch, learning rate, seed, step number) to (state, metrics). The old state is consumed."""
-        return jax.jit(self._step, donate_argnums=0, out_shardings=(self._shardings, NamedSharding(self.mesh, PartitionSpec())))
+        return jax.jit(
+            self._step,
+            donate_argnums=0,
+            out_shardings=(self._shardings, NamedSharding(self.mesh, PartitionSpec())),
+        )
 
-    def _step(self, state: TrainState, batch: Batch, rate: Array, seed: Array, number: Array) -> tuple[TrainState, Metrics]:
+    def _step(
+        self, state: TrainState, batch: Batch, rate: Array, seed: Array, number: Array
+    ) -> tuple[TrainState, Metrics]:
         params = state.variables.params
-        gradients, metrics, carried = self.gradients(state.variables, batch, jax.random.fold_in(jax.random.key(seed), number))
+        gradients, metrics, carried = self.gradients(
+            state.variables, batch, jax.random.fold_in(jax.random.key(seed), number)
+        )
         norm = optax.tree.norm(gradients)
         if self.clip_norm:
             gradients = optax.tree.scale(jnp.minimum(1, self.clip_norm / norm), gradients)
@@ -89,8 +102,15 @@ class Trainer:
         updated = Variables(optax.tree.add_scale(params, -rate, directions), state.variables.frozen, carried)
         finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
         variables, moments = optax.tree.where(finite, (updated, moments), (state.variables, state.optimizer))
-        state = TrainState(variables, moments, state.skipped + ~finite, jnp.where(finite, 0, state.skipped_in_a_row + 1))
-        return state, {**metrics, "grad_norm": norm, "skipped": state.skipped, "skipped_in_a_row": state.skipped_in_a_row}
+        state = TrainState(
+            variables, moments, state.skipped + ~finite, jnp.where(finite, 0, state.skipped_in_a_row + 1)
+        )
+        return state, {
+            **metrics,
+            "grad_norm": norm,
+            "skipped": state.skipped,
+            "skipped_in_a_row": state.skipped_in_a_row,
+        }
 
     def gradients(self, variables: Variables, batch: Batch, key: Array) -> tuple[Any, Metrics, Any]:
         """Of the whole batch's loss, however its rows are cut into passes. Also the metrics and the carried tree."""
@@ -102,12 +122,16 @@ class Trainer:
 
         def loss_of(params: Any, carried: Any, one: tuple[Batch, Array], counts: Any) -> tuple[Array, Any]:
             terms, carried = self.objective.terms(Variables(params, variables.frozen, carried), *one)
-            means = {name: t.sum / jnp.maximum(counts[name] if counts else t.count, 1) for name, t in terms.items()}
+            means = {
+                name: t.sum / jnp.maximum(counts[name] if counts else t.count, 1) for name, t in terms.items()
+            }
             loss = sum(terms[name].weight * mean for name, mean in means.items())
             return loss, ({"loss": loss, **(means if len(means) > 1 else {})}, carried)
 
         def one_pass(carried: Any, one: tuple[Batch, Array], counts: Any = None) -> tuple[Any, Metrics, Any]:
-            gradients, (metrics, carried) = jax.grad(loss_of, has_aux=True)(variables.params, carried, one, counts)
+            gradients, (metrics, carried) = jax.grad(loss_of, has_aux=True)(
+                variables.params, carried, one, counts
+            )
             return jax.lax.with_sharding_constraint(gradients, self._gradient_shardings), metrics, carried
 
         if passes == 1:
@@ -119,6 +143,8 @@ class Trainer:
             gradients, metrics, carried = one_pass(totals[1], one, counts)
             return (optax.tree.add(totals[0], gradients), carried), metrics
 
-        zeros = jax.lax.with_sharding_constraint(optax.tree.zeros_like(variables.params), self._gradient_shardings)
+        zeros = jax.lax.with_sharding_constraint(
+            optax.tree.zeros_like(variables.params), self._gradient_shardings
+        )
         (gradients, carried), metrics = jax.lax.scan(accumulate, (zeros, variables.carried), inputs)
         return gradients, jax.tree.map(jnp.sum, metrics), carried

@@ -1,0 +1,18 @@
+"""An IsoFLOP sweep (Hoffmann et al., 2022): isoflop.py:1e17,3e17,1e18 spends each budget on several sizes."""
+
+from ml_collections import ConfigDict
+
+
+def get_config(argument: str = "tiny") -> ConfigDict:
+    config = ConfigDict({"job": "pretrain", "recipe": "modern"})
+    if argument != "tiny":
+        config.isoflop = {"budgets": argument}
+        config.model = {"context": 1024}
+        config.train = {"batch_size": 64}
+        return config
+    config.name = "isoflop-tiny"
+    config.isoflop = {"budgets": (1e10, 2e10, 4e10), "sizes": 4, "spread": 8, "tokens_per_param": 10}
+    config.model = {"context": 64}
+    config.data = {"tokenizer": "bytes"}
+    config.train = {"batch_size": 8, "validation_tokens": 2**15}
+    return config

@@ -1,0 +1,119 @@
+"""Flags to config to job. A user's error becomes one line on standard error."""
+
+import importlib
+import logging
+import os
+import pathlib
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import NoReturn
+
+from etils import epath
+
+from lmscale import flags, runtime
+from lmscale.errors import Stopped, UserError
+from lmscale.jobs.config_file import ConfigFile, load_config, packaged_names
+from lmscale.jobs.request import Request
+from lmscale.jobs.settings import fields_of
+
+logger = logging.getLogger("lmscale")
+
+
+def main() -> NoReturn:
+    runtime.tune_process()
+    logger.addHandler(_StandardError())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    code = execute(sys.argv[1:])
+    sys.stdout.flush()
+    sys.exit(code)
+
+
+def execute(arguments: Sequence[str]) -> int:
+    """Runs one command and returns its exit code."""
+    try:
+        return _dispatch(flags.parse(arguments), shlex.join([*_program(), *arguments])) or 0
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (UserError, OSError) as error:
+        if "--debug" in arguments:
+            raise
+        print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except Stopped as stop:
+        logger.info("Stopped. Repeat the command to resume.")
+        return 128 + stop.signal
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _dispatch(given: flags.Flags, command: str) -> int | None:
+    main = given.main
+    if main.help:
+        print(flags.help_text(packaged_names()), end="")
+        return 0
+    if main.report + main.plan + bool(main.launch) > 1:
+        raise UserError("Give only one of --report, --plan and --launch.")
+    if main.target and not (main.plan or main.launch):
+        raise UserError("--target needs --plan or --launch.")
+    if main.config is None:
+        if main.report and main.workdir:
+            return _job("report").rebuild(_folder(main.workdir), given.overrides)
+        raise UserError("Give a config, such as --config=configs/quickstart.py. --help lists them.")
+    config = load_config(main.config)
+    request = _request(given, config, command)
+    if main.settings:
+        print(flags.listing(fields_of(_job(config.job).Settings), "--config."), end="")
+        return 0
+    if main.report:
+        return _job("report").rebuild(request.workdir, given.overrides)
+    if (main.plan or main.launch) and config.job != "pretrain":
+        raise UserError(
+            f"--plan and --launch are for training, but {config.path} is a config to {config.job}."
+        )
+    if main.plan:
+        return _job("plan").show(request, main.target)
+    if main.launch:
+        return _job("launch").start(request, config, main.launch, main.target, given.launch)
+    if given.cluster.declared:
+        from lmscale.parallel import hosts
+
+        with hosts.joined(given.cluster):
+            return _job(config.job).run(request)
+    return _job(config.job).run(request)
+
+
+def _job(name: str) -> ModuleType:
+    """Imported late, so that --help and mistakes in flags need not wait for JAX."""
+    return importlib.import_module(f"lmscale.jobs.{name}")
+
+
+def _request(given: flags.Flags, config: ConfigFile, command: str) -> Request:
+    main = given.main
+    request = Request(
+        config.values, epath.Path(), given.overrides, command, not main.workdir, main.only, main.profile
+    )
+    name = f"{config.name}-trial" if request.is_trial else config.name
+    return request.in_folder(_folder(main.workdir or f"experiments/runs/{name}"))
+
+
+def _folder(text: str) -> epath.Path:
+    return epath.Path(os.path.expanduser(text))
+
+
+def _program() -> list[str]:
+    name = pathlib.Path(sys.argv[0]).name
+    return ["python", sys.argv[0]] if name == "run.py" else ["lmscale"]
+
+
+class _StandardError(logging.Handler):
+    """Looks the stream up each time, since a progress bar puts its own in place to keep lines above it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(
+            ("warning: " if record.levelno == logging.WARNING else "") + self.format(record), file=sys.stderr
+        )

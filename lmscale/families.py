@@ -1,0 +1,49 @@
+"""What the configs of model families share. Configs import this, so it imports no JAX."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from lmscale.errors import UserError
+
+# The built-in corpus's puzzles begin a document, so their prompts do too.
+_ON_BUILTIN = {"tasks": ("rules",), "shots": (0, 1, 5), "start_token": True}
+
+
+def family(
+    name: str, argument: str, sizes: Mapping[str, Mapping[str, Any]], shared: Mapping[str, Any]
+) -> ConfigDict:
+    """The config for the sizes named in `argument`, or for `tiny`: the same recipe, small enough for any machine."""
+    wanted = [size.strip().lower() for size in argument.split(",") if size.strip()] or [next(iter(sizes))]
+    if unknown := [size for size in wanted if size not in (*sizes, "tiny")]:
+        raise UserError(f"{name} has no size {unknown[0]!r}; its sizes are tiny, {', '.join(sizes)}.")
+    config = ConfigDict({"job": "pretrain", **shared})
+    if "tiny" not in wanted:
+        config.runs = [{"name": size, **sizes[size]} for size in wanted]
+        config.trial = {
+            "data": {"tokenizer": "bytes"},
+            "train": {
+                "steps": 120,
+                "batch_size": 4,
+                "length": 128,
+                "ramp_fraction": 0,
+                "warmup_fraction": 0.2,
+                "validation_tokens": 4096,
+            },
+            "eval": {**_ON_BUILTIN, "limit": 10},
+            "mesh": {"tensor": None},
+        }
+        return config
+    if len(wanted) > 1:
+        raise UserError("tiny has its own tokenizer and batch, so it cannot share a sweep with other sizes.")
+    config.name, config.runs = f"{name}-tiny", [{"name": "tiny"}]
+    config.update(
+        model={"layers": 2, "width": 64, "head_width": 16, "context": 128, "vocab_size": None},
+        data={"tokenizer": "bytes", "vocab_size": 2048},
+        train={"batch_size": 16, "validate_every": 100, "validation_tokens": 2**16},
+        eval={**_ON_BUILTIN, "limit": 50},
+        paper={"train": {"ramp_fraction": 0, "warmup_fraction": 0.05}, "optimizer": {"learning_rate": 3e-3}},
+    )
+    config.train.steps, config.train.tokens = 600, None
+    return config

@@ -1,0 +1,93 @@
+"""What a workdir records about its runs: their settings, their status and their final scores. One host writes it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from lmscale import results
+from lmscale.errors import UserError
+from lmscale.jobs.pretrain_run import Run
+from lmscale.jobs.request import Request
+from lmscale.jobs.workdir import RunConfig, stored_configs
+from lmscale.results import Experiment, RunSummary
+from lmscale.scaling.accounting import count_params
+
+
+def register(request: Request, runs: Sequence[Run], elsewhere: Sequence[str], notes: Sequence[str]) -> None:
+    """Adds the runs to the workdir. `elsewhere` names those of the sweep that other processes will do."""
+    workdir, stored = request.workdir, stored_configs(request.workdir)
+    others = {
+        name: config for name, config in stored.items() if name not in {run.folder.name for run in runs}
+    }
+    _require_same_evaluation(runs, {name: config for name, config in others.items() if name not in elsewhere})
+    planned = dict.fromkeys([*stored, *(run.folder.name for run in runs), *elsewhere])
+    report = dataclasses.asdict(runs[0].settings.report)
+    results.write_experiment(
+        workdir, Experiment("pretrain", request.command, tuple(planned), tuple(notes), report)
+    )
+    # Every run is labelled with every setting that any command has swept here.
+    swept = _swept([*stored.values(), *(run.config for run in runs)])
+    for name, config in stored.items():
+        summary = results.read_summary(workdir / name)
+        if summary and summary.variant != (variant := {setting: config.flat[setting] for setting in swept}):
+            results.write_summary(workdir / name, dataclasses.replace(summary, variant=variant))
+
+
+def begin(run: Run) -> str:
+    """Marks the run as running, unless nothing is left to do. Returns its status."""
+    summary, stored = results.read_summary(run.folder), stored_configs(run.folder.parent)
+    if summary and (summary.status == "diverged" or summary.scored_with == run.suite.fingerprint):
+        return summary.status
+    before = stored.get(run.folder.name, run.config)
+    own = sorted({*before.own, *run.config.own})
+    config = dataclasses.replace(run.config, swept=_swept([before, run.config]), own=own)
+    results.write_versioned(run.folder / "config.json", dataclasses.asdict(config))
+    run.corpus.tokenizer.save(run.folder / "tokenizer")
+    # A finished run keeps its scores until the new ones are ready.
+    if not (summary and summary.status == "finished"):
+        variant = {name: config.flat[name] for name in _swept([*stored.values(), config])}
+        results.write_summary(run.folder, _blank_summary(run, variant))
+    return "running"
+
+
+def end(run: Run, **outcome: Any) -> None:
+    summary = results.read_summary(run.folder)
+    if outcome["status"] == "finished":
+        outcome["scored_with"] = run.suite.fingerprint
+    if summary and (summary.status != "finished" or outcome["status"] == "finished"):
+        results.write_summary(run.folder, dataclasses.replace(summary, **outcome))
+
+
+def _blank_summary(run: Run, variant: dict[str, Any]) -> RunSummary:
+    plan, params = run.plan, count_params(run.plan.model)
+    return RunSummary(
+        name=run.folder.name,
+        size=run.config.size,
+        status="running",
+        params=params.total,
+        params_no_embedding=params.no_embedding,
+        precision=plan.execution.precision,
+        tokens=plan.schedule.tokens,
+        flops=plan.flops,
+        seed=run.settings.seed,
+        variant=variant,
+    )
+
+
+def _swept(configs: Sequence[RunConfig]) -> list[str]:
+    return sorted({name for config in configs for name in config.swept})
+
+
+def _require_same_evaluation(runs: Sequence[Run], others: dict[str, RunConfig]) -> None:
+    """Scores in one report must be comparable, so new settings for them must reach every run."""
+    mine = runs[0].config
+    for name, other in others.items():
+        free = {"eval.every", "eval.data_dir", *mine.own, *other.own}
+        old, new = other.flat, mine.flat
+        if differing := [
+            key for key in new if key.startswith("eval.") and key not in free and old[key] != new[key]
+        ]:
+            raise UserError(
+                f"{runs[0].folder.parent} also holds the run {name}, which was scored with another "
+                f"{', '.join(differing)}. Include it in the command to score it again, or give another --workdir."
+            )

@@ -1,0 +1,68 @@
+"""Everything that can be set about a pre-training run, and the modern recipe's choices."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from lmscale.data.settings import DataSettings
+from lmscale.errors import UserError, require_positive
+from lmscale.evaluation.settings import EvalSettings
+from lmscale.models.settings import ModelSettings
+from lmscale.parallel.mesh import MeshSettings
+from lmscale.report.settings import ReportSettings
+from lmscale.training.settings import OptimizerSettings, TrainSettings
+
+
+@dataclass(frozen=True)
+class IsoflopSettings:
+    budgets: Annotated[tuple[float, ...], "Training FLOPs; each budget is spent on several model sizes."] = ()
+    sizes: Annotated[int, "Model sizes for each budget."] = 5
+    spread: Annotated[float, "How many times larger each budget's largest model is than its smallest."] = 16.0
+    tokens_per_param: Annotated[float, "The guess at the optimum that the sizes are centred on."] = 20.0
+
+    def __post_init__(self) -> None:
+        require_positive("isoflop", self, "tokens_per_param")
+        if not all(1e9 <= budget <= 1e27 for budget in self.budgets):
+            raise UserError(f"isoflop.budgets are FLOPs from 1e9 to 1e27, not {self.budgets}.")
+        if not 3 <= self.sizes <= 20 or self.spread <= 1:
+            raise UserError("An IsoFLOP curve needs isoflop.sizes from 3 to 20, and isoflop.spread above 1.")
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    recipe: Annotated[Literal["paper", "modern"], "The paper's architecture and optimizer, or today's."] = (
+        "paper"
+    )
+    seed: Annotated[int, "Decides the initial weights, the order of the data and dropout."] = 0
+    model: ModelSettings = field(default_factory=ModelSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    train: TrainSettings = field(default_factory=TrainSettings)
+    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    mesh: MeshSettings = field(default_factory=MeshSettings)
+    eval: EvalSettings = field(default_factory=EvalSettings)
+    report: ReportSettings = field(default_factory=ReportSettings)
+    isoflop: IsoflopSettings = field(default_factory=IsoflopSettings)
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.seed < 2**31:
+            raise UserError(f"seed must be from 0 to {2**31 - 1}, not {self.seed}.")
+
+
+def modern_recipe(width: int) -> dict[str, Any]:
+    """The optimizer scales each rate by its layer's shape, so that one learning rate serves every size."""
+    return {
+        "model.positions": "rotary",
+        "model.norm": "rms",
+        "model.qk_norm": True,
+        "model.activation": "relu_squared",
+        "model.bias": False,
+        "model.tied": False,
+        "model.init": "zero_outputs",
+        # Accelerators are fastest with heads of 128, but a narrow model needs several heads.
+        "model.head_width": 128 if width >= 768 else 64 if width >= 256 else 32 if width >= 96 else 16,
+        "optimizer.name": "muon",
+        "optimizer.learning_rate": 0.02,
+        "optimizer.weight_decay": 0.01,
+        "train.schedule": "linear",
+        "train.warmup_steps": 0,
+        "train.final_rate": 0.0,
+    }

@@ -1,0 +1,21 @@
+"""A model's number of embedding rows, where its settings leave that to the tokenizer."""
+
+import dataclasses
+import functools
+
+from lmscale.data.tokenizer import find_tokenizer
+from lmscale.jobs.run_settings import RunSettings
+from lmscale.models.settings import ModelSettings
+
+
+def planned_model(settings: RunSettings, tokenizer_size: int | None = None) -> ModelSettings:
+    """Before the corpus is read, a tokenizer that is yet to be trained is taken to reach its full size."""
+    data = settings.data
+    size = settings.model.vocab_size or tokenizer_size
+    size = size or (data.vocab_size if data.tokenizer == "sentencepiece" else _size_of(data.tokenizer))
+    return dataclasses.replace(settings.model, vocab_size=size)
+
+
+@functools.cache
+def _size_of(tokenizer: str) -> int:
+    return find_tokenizer(tokenizer).vocab_size

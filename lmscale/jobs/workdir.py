@@ -1,0 +1,137 @@
+"""Which folder each run of a sweep lives in, and whether a workdir holds this experiment or another."""
+
+import contextlib
+import dataclasses
+import errno
+import fcntl
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from etils import epath
+
+from lmscale import files, results
+from lmscale.errors import UserError
+from lmscale.jobs.run_settings import RunSettings
+from lmscale.jobs.settings import Flat, fields_of, flatten
+from lmscale.jobs.sweep import BUDGETS, Point
+
+# These change how a run is computed, watched or scored, but not what it learns. The corpus's fingerprint
+# stands for data.*, so a corpus may move.
+INCIDENTAL = (
+    *("mesh.", "eval.", "report.", "isoflop.", "data."),
+    *("train.micro_batch", "train.remat", "train.scan", "train.log_every", "train.validate_every"),
+    *("train.checkpoint_every", "train.keep_checkpoints"),
+)
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """config.json: a run's resolved settings, and the text that it reads."""
+
+    size: str
+    settings: Mapping[str, Any]
+    corpus: str
+    tokenizer_size: int
+    swept: Sequence[str]
+    own: Sequence[str]
+
+    @classmethod
+    def of(cls, point: Point, corpus: str, tokenizer_size: int) -> "RunConfig":
+        settings = json.loads(json.dumps(dataclasses.asdict(point.settings)))
+        return cls(point.size, settings, corpus, tokenizer_size, list(point.swept), list(point.own))
+
+    @property
+    def flat(self) -> Flat:
+        """A setting that is newer than the stored run has its default."""
+        defaults = {name: field.default for name, field in fields_of(RunSettings).items()}
+        return {**json.loads(json.dumps(defaults)), **flatten(self.settings), "corpus": self.corpus}
+
+    @property
+    def identity(self) -> Flat:
+        return {name: value for name, value in self.flat.items() if not name.startswith(INCIDENTAL)}
+
+    @property
+    def weights_id(self) -> str:
+        return files.fingerprint(self.identity)
+
+    def differences(self, other: "RunConfig") -> list[str]:
+        mine, theirs = self.flat, other.flat
+        return [name for name in {**self.identity, **dict.fromkeys(self.swept)} if mine[name] != theirs[name]]
+
+    def shares_trunk(self, other: "RunConfig") -> bool:
+        return set(self.differences(other)) <= set(BUDGETS)
+
+
+def stored_configs(workdir: epath.Path) -> dict[str, RunConfig]:
+    paths = sorted(workdir.glob("*/config.json"))
+    return {path.parent.name: RunConfig(**results.read_versioned(path)) for path in paths}
+
+
+def assign_folders(workdir: epath.Path, wanted: Mapping[str, RunConfig]) -> dict[str, str]:
+    """Each run's folder: one that already holds that very run, or else its name. Refuses another experiment's."""
+    experiment = results.read_experiment(workdir)
+    if experiment and experiment.job != "pretrain":
+        raise UserError(f"{workdir} holds the results of a job to {experiment.job}. Give another --workdir.")
+    if not experiment and (
+        taken := [name for name in (*wanted, "results.csv", "report.html") if (workdir / name).exists()]
+    ):
+        if not (workdir / taken[0] / "config.json").exists():
+            raise UserError(
+                f"{workdir} already has a {taken[0]} that lmscale did not write. Give another --workdir."
+            )
+    stored = stored_configs(workdir)
+    folders: dict[str, str] = {}
+    for name, config in wanted.items():
+        twins = [other for other in stored if other not in wanted and other not in folders.values()]
+        twins = [
+            other
+            for other in twins
+            if stored[other].size == config.size and not config.differences(stored[other])
+        ]
+        folders[name] = name if name in stored or not twins else twins[0]
+        for other_name, other in stored.items():
+            free = () if other_name == folders[name] else _free_to_differ(config, other)
+            if differing := [setting for setting in config.differences(other) if setting not in free]:
+                raise UserError(
+                    f"{workdir} holds a different experiment: in its run {other_name}, "
+                    f"{_describe(differing, other, config)}. Give another --workdir, or delete that one."
+                )
+    return folders
+
+
+def _free_to_differ(one: RunConfig, other: RunConfig) -> Collection[str]:
+    free = {*one.own, *other.own}
+    free |= set(BUDGETS) if free & set(BUDGETS) else set()
+    return free | {"corpus", "model.vocab_size"} if any(name.startswith("data.") for name in free) else free
+
+
+def _describe(names: list[str], there: RunConfig, here: RunConfig) -> str:
+    old, new = there.flat, here.flat
+    if "corpus" in names:
+        names = [name for name in new if name.startswith("data.") and old[name] != new[name]] + names
+    parts = [f"{name} is {old[name]!r}, not {new[name]!r}" for name in names if name != "corpus"]
+    return "; ".join(parts + ["the training text or its tokens differ"] * ("corpus" in names))
+
+
+@contextlib.contextmanager
+def locked(folder: epath.Path) -> Iterator[None]:
+    """Keeps a second process out of a run. The system lets go when this one ends, however it ends."""
+    if "://" in str(folder):
+        yield
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / ".lock", "w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another process is working on {folder}. Wait for it, or stop it.") from None
+        except OSError as error:
+            if error.errno not in (
+                errno.ENOLCK,
+                errno.ENOSYS,
+                errno.EOPNOTSUPP,
+            ):  # a file system without locks
+                raise
+        yield
