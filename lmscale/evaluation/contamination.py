@@ -5,7 +5,7 @@ import functools
 import logging
 import sys
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,8 +20,8 @@ _FILTER_SHIFT = np.uint64(64 - 24)
 
 @dataclass(frozen=True)
 class Benchmark:
-    texts: Sequence[str]  # one for each item
-    generated: bool = False  # its n-grams may be shorter than SHORTEST
+    texts: Iterable[str]  # one for each item
+    n: int  # see gram_length
 
 
 def find_clean(benchmarks: Mapping[str, Benchmark], corpus: Iterable[str]) -> dict[str, np.ndarray]:
@@ -49,20 +49,20 @@ def find_clean(benchmarks: Mapping[str, Benchmark], corpus: Iterable[str]) -> di
     return clean
 
 
-def gram_length(lengths: Sequence[int], generated: bool) -> int:
+def gram_length(texts: Iterable[str], generated: bool) -> int:
     """The 5th percentile of the items' lengths in words, within GPT-3's bounds."""
-    return min(max(sorted(lengths)[len(lengths) // 20], 1 if generated else SHORTEST), LONGEST)
+    lengths = sorted(min(len(_words(text)), LONGEST) for text in texts)
+    return max(lengths[len(lengths) // 20], 1 if generated else SHORTEST)
 
 
 def _item_grams(benchmark: Benchmark) -> list[tuple[int, np.ndarray]]:
     """Each item's n and its n-grams. An item of fewer than n words is its own only n-gram."""
-    items = [_words(text) for text in benchmark.texts]
-    n = gram_length([len(words) for words in items], benchmark.generated)
     grams = []
-    for words in items:
-        hashes = _hash_words(words)
-        *_, longest = hashes, *_gram_hashes(hashes, min(n, len(words)))
-        grams.append((min(n, len(words)), longest))
+    for text in benchmark.texts:
+        words = _hash_words(_words(text))
+        n = min(benchmark.n, len(words))
+        *_, longest = words, *_gram_hashes(words, n)
+        grams.append((n, longest))
     return grams
 
 

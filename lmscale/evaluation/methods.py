@@ -1,12 +1,14 @@
 """The four ways to put an item to a model: choose, continue, generate, or score a whole document."""
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from lmscale.errors import UserError
 from lmscale.evaluation.interface import LanguageModel, Scored
 from lmscale.evaluation.metrics import Measure, Metric, bits_per_unit, perplexity
 from lmscale.evaluation.task import Item, Prompt, Record
@@ -15,20 +17,23 @@ from lmscale.evaluation.task import Item, Prompt, Record
 TIE = 1e-6
 
 
+class _Scoring:
+    def reserve(self, model: LanguageModel) -> int:
+        return 0
+
+
 @dataclass(frozen=True)
-class Choose:
-    """Multiple choice. Each accuracy names its rule for ranking the choices; the first gives the prediction."""
+class Choose(_Scoring):
+    """Multiple choice. Each accuracy names a rule for ranking the choices; the first gives the prediction."""
 
     accuracies: tuple[str, ...] = ("acc_per_token", "acc", "acc_norm", "acc_per_byte")
     unconditional: str | None = None  # the bare context that `acc_unconditional` divides by
     leading: tuple[Metric, ...] = ()  # of the prediction, reported before the accuracies
     trailing: tuple[Metric, ...] = ()
-    reserve = 0
 
     @property
     def metrics(self) -> tuple[Metric, ...]:
-        accuracies = (Metric(name, chance="random_choice") for name in self.accuracies)
-        return (*self.leading, *accuracies, *self.trailing, Metric("tied"))
+        return (*self.leading, *map(Metric, self.accuracies), *self.trailing, Metric("tied"))
 
     def pairs(self, prompt: Prompt) -> list[tuple[str, str]]:
         item, context = prompt.item, prompt.prefix + prompt.item.question
@@ -40,6 +45,11 @@ class Choose:
     def run(self, model: LanguageModel, prompts: Sequence[Prompt]) -> list[Record]:
         scores = _score_each(model, [self.pairs(prompt) for prompt in prompts])
         return [self._judge(prompt.item, scored) for prompt, scored in zip(prompts, scores, strict=True)]
+
+    def guess(self, item: Item, commonest: str) -> dict[str, Measure]:
+        each = [_measure(self.leading + self.trailing, name, item) for name in item.names or item.choices]
+        expected = {name: np.mean([one[name] for one in each], axis=0).tolist() for name in each[0]}
+        return expected | dict.fromkeys(self.accuracies, len(item.gold) / len(item.choices))
 
     def _judge(self, item: Item, scores: list[Scored]) -> Record:
         scores, bare = scores[: len(item.choices)], scores[len(item.choices) :]
@@ -72,18 +82,17 @@ def _ranking(accuracy: str, item: Item, scores: list[Scored], bare: list[Scored]
 
 
 @dataclass(frozen=True)
-class Continue:
+class Continue(_Scoring):
     """Right if greedy decoding would write an answer, token for token. Nothing needs to be generated."""
 
     name: str = "acc"
     suffix: str = ""  # must follow the answer
     with_perplexity: bool = False  # of the first answer, per item
-    reserve = 0
 
     @property
     def metrics(self) -> tuple[Metric, ...]:
         extra = [Metric("perplexity", combine=perplexity)] if self.with_perplexity else []
-        return (Metric(self.name, chance="commonest_answer"), *extra)
+        return (Metric(self.name), *extra)
 
     def pairs(self, prompt: Prompt) -> list[tuple[str, str]]:
         item = prompt.item
@@ -92,6 +101,9 @@ class Continue:
     def run(self, model: LanguageModel, prompts: Sequence[Prompt]) -> list[Record]:
         scores = _score_each(model, [self.pairs(prompt) for prompt in prompts])
         return [self._judge(prompt.item, scored) for prompt, scored in zip(prompts, scores, strict=True)]
+
+    def guess(self, item: Item, commonest: str) -> dict[str, Measure]:
+        return {self.name: float(commonest in item.answers)}
 
     def _judge(self, item: Item, scores: list[Scored]) -> Record:
         greedy = [answer for answer, score in zip(item.answers, scores, strict=True) if score.is_greedy]
@@ -114,9 +126,21 @@ class Generate:
     top_k: int | None = None  # sample from this many tokens instead of searching
     extract: Callable[[str], str] = field(default=str.strip, repr=False)  # the prediction in the output
 
-    @property
-    def reserve(self) -> int:
-        return self.max_tokens
+    @classmethod
+    def greedy(
+        cls,
+        metrics: tuple[Metric, ...],
+        stop: tuple[str, ...] = ("\n",),
+        max_tokens: int = 256,
+        extract: Callable[[str], str] = str.strip,
+    ) -> "Generate":
+        """With lm-evaluation-harness's defaults."""
+        return cls(metrics, max_tokens, stop, beams=1, extract=extract)
+
+    def reserve(self, model: LanguageModel) -> int:
+        """A short context is shared evenly between the prompt and the output."""
+        (room,) = model.spare_tokens([""])
+        return min(self.max_tokens, (room + 1) // 2)
 
     def pairs(self, prompt: Prompt) -> list[tuple[str, str]]:
         return [(prompt.prefix + prompt.item.question, "")]
@@ -124,7 +148,7 @@ class Generate:
     def run(self, model: LanguageModel, prompts: Sequence[Prompt]) -> list[Record]:
         outputs = model.generate(
             [prompt.prefix + prompt.item.question for prompt in prompts],
-            self.max_tokens,
+            self.reserve(model),
             self.stop,
             temperature=0.0 if self.top_k is None else 1.0,
             top_k=self.top_k,
@@ -132,6 +156,9 @@ class Generate:
             length_penalty=0.6,
         )
         return [self._judge(prompt.item, output) for prompt, output in zip(prompts, outputs, strict=True)]
+
+    def guess(self, item: Item, commonest: str) -> dict[str, Measure]:
+        return _measure(self.metrics, commonest, item)
 
     def _judge(self, item: Item, output: str) -> Record:
         prediction = self.extract(output)
@@ -143,11 +170,10 @@ class Generate:
 
 
 @dataclass(frozen=True)
-class Perplexity:
+class Perplexity(_Scoring):
     """Scores each item's question as a document. Words and bytes are counted in its `text`, if it has one."""
 
     stride: int | None = None
-    reserve = 0
     metrics = (
         Metric("word_perplexity", combine=perplexity),
         Metric("byte_perplexity", combine=perplexity),
@@ -161,6 +187,9 @@ class Perplexity:
     def run(self, model: LanguageModel, prompts: Sequence[Prompt]) -> list[Record]:
         scores = model.score_documents([prompt.item.question for prompt in prompts], self.stride)
         return [self._judge(prompt.item, score) for prompt, score in zip(prompts, scores, strict=True)]
+
+    def guess(self, item: Item, commonest: str) -> dict[str, Measure]:
+        return {}
 
     def _judge(self, item: Item, score: Scored) -> Record:
         text = item.text or item.question
@@ -176,6 +205,9 @@ def _score_each(model: LanguageModel, requests: list[list[tuple[str, str]]]) -> 
 
 
 def _choices(texts: Sequence[str], scores: Sequence[Scored]) -> list[Record]:
+    if any(math.isnan(score.logprob) for score in scores):
+        # Ranking would pick the first choice and report an accuracy near chance.
+        raise UserError("The model's log-probabilities are NaN. Evaluate a checkpoint that has not diverged.")
     return [
         {"text": text, "logprob": score.logprob, "tokens": score.tokens}
         for text, score in zip(texts, scores, strict=True)

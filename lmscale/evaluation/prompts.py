@@ -1,59 +1,70 @@
 """Drawing demonstrations, and fitting them into a model's context."""
 
-import collections
+import array
+import functools
+import hashlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from lmscale.evaluation.interface import LanguageModel
+from lmscale.evaluation.shelf import Shelf
 from lmscale.evaluation.task import Form, Item, Prompt
 
 
-def identity(item: Item) -> str:
-    """Equal for items that would give each other away: copies, whatever their case, spacing or choice order."""
-    parts = (
-        [item.group] if item.group else [item.question, item.ending or "", *sorted(item.choices, key=_fold)]
-    )
-    return "\n".join(map(_fold, parts))
-
-
-def _fold(text: str) -> str:
-    return " ".join(text.casefold().split())
+def identity(item: Item) -> int:
+    """Equal for items that would give each other away: copies, in any case, spacing or choice order."""
+    parts = [item.group] if item.group else [item.question, item.ending or "", *item.choices]
+    folded = [" ".join(part.casefold().split()) for part in parts]
+    digest = hashlib.sha256("\n".join(folded[:2] + sorted(folded[2:])).encode()).digest()
+    return int.from_bytes(digest[:8], signed=True)
 
 
 class Pool:
     """The demonstrations that a task can draw."""
 
-    def __init__(self, items: Sequence[Item]) -> None:
-        self.texts = [item.solved for item in items]
-        self._copies = collections.defaultdict(set)
-        for index, item in enumerate(items):
-            self._copies[identity(item)].add(index)
+    def __init__(self, items: Iterable[Item]) -> None:
+        self.texts = Shelf(str)
+        identities = array.array("q")
+        for item in items:
+            if item.answers:
+                self.texts.append(item.solved)
+                identities.append(identity(item))
+        self._order = np.argsort(identities)
+        self._sorted = np.asarray(identities)[self._order]
+        self.fingerprint = hashlib.sha256(self.texts.fingerprint.encode() + identities.tobytes()).hexdigest()
 
-    def available(self, items: Sequence[Item]) -> int:
+    def _copies(self, item: Item) -> set[int]:
+        key = identity(item)
+        start, end = self._sorted.searchsorted(key), self._sorted.searchsorted(key, "right")
+        return set(self._order[start:end].tolist())
+
+    def available(self, items: Iterable[Item]) -> int:
         """How many demonstrations every one of these items can be given."""
-        return len(self.texts) - max(len(self._copies.get(identity(item), ())) for item in items)
+        return len(self.texts) - max(len(self._copies(item)) for item in items)
 
     def draw(
-        self, items: Sequence[Item], shots: int, seed: int, fixed: bool, spare: bool
-    ) -> Iterator[list[str]]:
-        """Each item's demonstrations, never itself or a copy.
+        self, items: Iterable[Item], shots: int, seed: int, fixed: bool, spare: bool
+    ) -> Iterator[tuple[Item, list[str]]]:
+        """Each item with its demonstrations, never itself or a copy.
 
         The main random stream is lm-evaluation-harness's. Replacements come from another, so that one
         replacement changes no other item's prompt.
         """
         rng, size = random.Random(seed), len(self.texts)
-        drawn = None
+        text, drawn = functools.lru_cache(2 * shots)(self.texts.__getitem__), None
         for item in items:
             if drawn is None or not fixed:
                 drawn = rng.sample(range(size), min(shots + spare, size)) if shots else []
-            own = self._copies.get(identity(item), set())
+            own = self._copies(item) if shots else set()
             kept = [index for index in drawn if index not in own][:shots]
             if len(kept) < shots:
                 banned = own.union(kept)
                 others = random.Random(f"{seed} {drawn}").sample(range(size), min(shots + len(own), size))
                 kept += [index for index in others if index not in banned][: shots - len(kept)]
-            yield [self.texts[index] for index in kept]
+            yield item, [text(index) for index in kept]
 
 
 @dataclass(frozen=True)
@@ -82,7 +93,7 @@ def fit(model: LanguageModel, drafts: Sequence[Draft], drop: bool) -> list[Fitte
     The first ones are kept, which leaves the prompts a common prefix. Without `drop` the model cuts the
     prompt's start, as lm-evaluation-harness does, and the demonstrations that survive whole are counted.
     """
-    tails = _longest_tails(model, drafts)
+    tails, reserve = _longest_tails(model, drafts), drafts[0].form.method.reserve(model)
 
     def keep(draft: Draft, shots: int) -> slice:
         return slice(shots) if drop else slice(len(draft.demonstrations) - shots, None)
@@ -93,7 +104,7 @@ def fit(model: LanguageModel, drafts: Sequence[Draft], drop: bool) -> list[Fitte
     while trials:
         texts = [drafts[i].prompt(keep(drafts[i], shots)).prefix + tails[i] for i, shots in trials.items()]
         for (i, shots), spare in zip(trials.items(), model.spare_tokens(texts), strict=True):
-            (fits if spare >= drafts[i].form.method.reserve else too_many)[i] = shots
+            (fits if spare >= reserve else too_many)[i] = shots
         trials = {i: (fits[i] + too_many[i]) // 2 for i in trials if too_many[i] - fits[i] > 1}
     return [
         Fitted(draft.prompt(slice(max(shots, 0))), max(shots, 0), shots < 0)

@@ -1,6 +1,5 @@
 """One task at one number of shots and one seed: its prompts, its per-item records, and their file."""
 
-import dataclasses
 import functools
 import gzip
 import hashlib
@@ -8,7 +7,7 @@ import itertools
 import json
 import pathlib
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,16 +17,19 @@ from lmscale import files
 from lmscale.evaluation.interface import LanguageModel
 from lmscale.evaluation.methods import Perplexity
 from lmscale.evaluation.prompts import Draft, Fitted, Pool, fit
+from lmscale.evaluation.shelf import Shelf
 from lmscale.evaluation.task import Form, Item, Record
 
-CHUNK = 2000  # items per model call: enough to share prefixes, few enough to bound memory
+# What one call of the model gets: enough to share prefixes, little enough to bound memory.
+CHUNK_ITEMS = 2500
+CHUNK_CHARACTERS = 2**23
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
     task: str
     form: Form
-    items: Sequence[Item]
+    items: Shelf[Item]
     pool: Pool
     shots: int
     seed: int
@@ -35,14 +37,20 @@ class Trial:
     spare: bool  # see Data.draws_spare
     drop: bool  # see prompts.fit
 
-    def drafts(self) -> Iterator[Draft]:
-        drawn = self.pool.draw(self.items, self.shots, self.seed, self.fixed, self.spare)
-        return (Draft(self.form, item, shown) for item, shown in zip(self.items, drawn, strict=True))
+    def _drafts(self) -> Iterator[list[Draft]]:
+        chunk, size = [], 0
+        for item, shown in self.pool.draw(self.items, self.shots, self.seed, self.fixed, self.spare):
+            chunk.append(Draft(self.form, item, shown))
+            size += len(item.question) + sum(map(len, shown))
+            if len(chunk) == CHUNK_ITEMS or size >= CHUNK_CHARACTERS:
+                yield chunk
+                chunk, size = [], 0
+        if chunk:
+            yield chunk
 
     def chunks(self, model: LanguageModel | None) -> Iterator[list[Fitted]]:
         """The prompts, fitted to the model's context if there is a model."""
-        drafts = self.drafts()
-        while chunk := list(itertools.islice(drafts, CHUNK)):
+        for chunk in self._drafts():
             if model is None or isinstance(self.form.method, Perplexity):
                 yield [Fitted(draft.prompt(), self.shots, truncated=False) for draft in chunk]
             else:
@@ -73,15 +81,10 @@ class Trial:
 
     def file_name(self, model_fingerprint: str) -> str:
         """Holds a fingerprint of all that the records depend on, so a file of this name is never stale."""
-        key = files.fingerprint([model_fingerprint, _code_fingerprint(), self._fingerprint])
+        form, drawing = self.form, [self.shots, self.seed, self.fixed, self.spare, self.drop]
+        prompts = [self.items.fingerprint, self.pool.fingerprint, form.description, form.separator, drawing]
+        key = files.fingerprint([model_fingerprint, _code_fingerprint(), repr(form.method), prompts])
         return f"evals/{self.task}-{self.shots}shot-seed{self.seed}-{key}.jsonl.gz"
-
-    @functools.cached_property
-    def _fingerprint(self) -> str:
-        digest = hashlib.sha256(repr((self.form.method, self.form.separator, self.drop)).encode())
-        for draft in self.drafts():
-            digest.update(json.dumps([draft.prompt().prefix, dataclasses.astuple(draft.item)]).encode())
-        return digest.hexdigest()
 
 
 @functools.cache

@@ -1,44 +1,62 @@
 """Where a task's rows come from: the hub, local copies, or a program."""
 
+import itertools
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from etils import epath
 
+from lmscale.data.reading import read_lines
 from lmscale.data.tables import read_rows
 from lmscale.errors import UserError
-from lmscale.evaluation.task import Row, blaming
+from lmscale.evaluation.task import Row, Rows, blaming
 
 log = logging.getLogger(__name__)
-
-Rows = Iterable[tuple[str, Row]]
 
 # The hub keeps every data set on this branch as CONFIG/SPLIT/*.parquet, whatever its own layout.
 PARQUET_BRANCH = "refs/convert/parquet"
 
+_EXCERPT = r"\.first\d+\w*"
+_USE_COPIES = "set eval.data_dir to a folder of local copies (see docs/tasks.md)"
 
-def records(*paths: epath.Path) -> Rows:
-    return ((f"{path}, line {row.line}", row.fields) for path in paths for row in read_rows(path))
+
+def records(*paths: epath.Path, required: Sequence[str] = ()) -> Rows:
+    return ((f"{path}, line {row.line}", row.fields) for path in paths for row in read_rows(path, required))
 
 
-def reshaped(convert: Callable[[Row], Iterable[Row]]) -> Callable[[epath.Path], Rows]:
-    """A reader for files each of whose records becomes some rows in the hub's layout."""
+def reshaped(
+    convert: Callable[[Row], Row | list[Row]], read: Callable[[epath.Path], Rows] = records
+) -> Callable[[epath.Path], Rows]:
+    """A reader for files each of whose records becomes one or more rows in the hub's layout."""
 
-    def read(path: epath.Path) -> Iterator[tuple[str, Row]]:
-        for place, record in records(path):
+    def read_converted(path: epath.Path) -> Iterator[tuple[str, Row]]:
+        for place, record in read(path):
             with blaming(place):
-                rows = list(convert(record))
-            yield from ((place, row) for row in rows)
+                rows = convert(record)
+            yield from ((place, row) for row in (rows if isinstance(rows, list) else [rows]))
 
-    return read
+    return read_converted
+
+
+def lines(path: epath.Path) -> Iterator[str]:
+    return (line.removesuffix("\n") for line in read_lines(path))
+
+
+def aligned(paths: Sequence[epath.Path], *columns: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
+    """The rows of files that belong together line by line."""
+    for row in itertools.zip_longest(*columns):
+        if any(cell is None for cell in row):
+            raise UserError(f"{' and '.join(map(str, paths))} must have equally many rows.")
+        yield row
 
 
 @dataclass(frozen=True)
 class Hub:
     repo: str
-    test: str
+    test: str  # a split, or a JSONL file of the repository
     train: str | None = "train"  # None: the demonstrations are the other test rows
     config: str = "*"  # the data set has only one
 
@@ -47,7 +65,6 @@ class Hub:
 
         whole_file = split.endswith(".jsonl")
         pattern = split if whole_file else f"{self.config}/{split}/*.parquet"
-        fix = "Check the network, or set eval.data_dir to a folder of local copies (see docs/tasks.md)."
         try:
             folder = huggingface_hub.snapshot_download(
                 self.repo,
@@ -56,76 +73,88 @@ class Hub:
                 allow_patterns=pattern,
             )
         except Exception as error:  # its own errors and its HTTP library's have no common base
-            raise UserError(f"Cannot download {self.repo} ({type(error).__name__}). {fix}") from error
+            raise UserError(
+                f"Cannot download the task data {self.repo} ({type(error).__name__}). "
+                f"Check the network, or {_USE_COPIES}."
+            ) from error
         paths = sorted(epath.Path(folder).glob(pattern))
         if len({path.parent for path in paths}) != 1:
-            raise UserError(f"Found no single split {pattern} in {self.repo}. {fix}")
+            raise UserError(f"Found no single split {pattern} in {self.repo}: {_USE_COPIES}.")
         return records(*paths)
 
 
 @dataclass(frozen=True)
 class Local:
-    """The files as their authors publish them. A name with spaces stands for several aligned files."""
+    """Files under eval.data_dir. In a name, ` | ` parts alternatives and ` + ` joins aligned files."""
 
     folder: str
     test: str
     train: str | None = None
     read: Callable[..., Rows] = records  # gives rows in the hub's layout
+    stand_ins: tuple[str, ...] = ()  # alternatives that hold other rows than the hub's split
+
+    def find(self, data_dir: str, names: str) -> tuple[Rows, bool] | None:
+        """The rows, and whether they are only an excerpt or a stand-in."""
+        folder = epath.Path(data_dir).expanduser() / self.folder
+        # Shortest first: a whole file is preferred to an excerpt.
+        present = sorted(folder.iterdir(), key=lambda p: (len(p.name), p.name)) if folder.is_dir() else []
+        by_name = {re.sub(rf"{_EXCERPT}|\.gz$", "", path.name): path for path in reversed(present)}
+        for option in names.split(" | "):
+            paths = [by_name[name] for name in option.split(" + ") if name in by_name]
+            if len(paths) == len(option.split(" + ")):
+                return self.read(*paths), option in self.stand_ins or bool(re.search(_EXCERPT, paths[0].name))
+        return None
 
 
 @dataclass(frozen=True)
 class Published:
-    hub: Hub
+    hub: Hub | None  # None: its authors hand it out on request only
     local: Local
+    declared_test: bool = False  # lm-evaluation-harness calls the scored split its test split, whatever its name
 
     @property
     def draws_spare(self) -> bool:
         # lm-evaluation-harness does so when a task declares no test split, and so scores another.
-        return not self.hub.test.startswith("test")
+        return not (self.declared_test or self.hub is None or self.hub.test.startswith("test"))
 
-    def test_rows(self, data_dir: str | None) -> Rows:
-        return self._rows(data_dir, self.hub.test, self.local.test, "")
-
-    def train_rows(self, data_dir: str | None) -> Rows | None:
-        if self.hub.train is None or self.local.train is None:
-            return None
-        fix = " It holds the demonstrations: without it, set eval.shots=0 or eval.draw_from=test."
-        return self._rows(data_dir, self.hub.train, self.local.train, fix)
-
-    def _rows(self, data_dir: str | None, split: str, names: str, fix: str) -> Rows:
+    def test(self, data_dir: str | None) -> tuple[Rows, str]:
+        if data_dir is None and self.hub:
+            return self.hub.rows(self.hub.test), ""
+        wanted = self._wanted(self.local.test)
         if data_dir is None:
-            return self.hub.rows(split)
-        folder = epath.Path(data_dir).expanduser() / self.local.folder
-        options = [_find_all(folder, option.split()) for option in names.split(" | ")]
-        if paths := next(filter(None, options), None):
-            return self.local.read(*paths)
-        wanted = names.split(" | ")[0].replace(" ", " and ")
-        raise UserError(f"eval.data_dir: {folder} lacks {wanted} (plain or .gz).{fix}")
+            raise UserError(f"{wanted} cannot be downloaded. Get it from its authors, and {_USE_COPIES}.")
+        if not (found := self.local.find(data_dir, self.local.test)):
+            raise UserError(f"eval.data_dir: {data_dir} lacks {wanted}, plain or .gz (see docs/tasks.md).")
+        rows, partial = found
+        if partial:
+            log.warning("%s holds only an excerpt of %s: its scores are labelled so.", data_dir, wanted)
+        return rows, "excerpt" if partial else ""
 
+    def train(self, data_dir: str | None) -> tuple[Rows | None, str]:
+        if self.local.train is None:
+            return None, ""
+        if data_dir is None:
+            return self.hub.rows(self.hub.train) if self.hub and self.hub.train else None, ""
+        wanted = self._wanted(self.local.train)
+        if not (found := self.local.find(data_dir, self.local.train)):
+            log.warning("%s lacks %s, so the demonstrations are other test items.", data_dir, wanted)
+            return None, "test_demonstrations"
+        rows, partial = found
+        if partial:
+            log.info("%s holds only an excerpt of %s to draw demonstrations from.", data_dir, wanted)
+        return rows, ""
 
-def _find_all(folder: epath.Path, names: Sequence[str]) -> list[epath.Path]:
-    """These files, or none. Each may be gzipped, or an excerpt marked `.firstN`; a whole file is preferred."""
-    present = (
-        sorted(folder.iterdir(), key=lambda path: (len(path.name), path.name)) if folder.is_dir() else []
-    )
-    found = []
-    for name in names:
-        matches = [path for path in present if re.sub(r"\.first\d+\w*|\.gz$", "", path.name) == name]
-        if not matches:
-            return []
-        found.append(matches[0])
-    if ".first" in found[0].name:
-        log.info("%s is an excerpt, so scores may differ from those on the whole file.", found[0])
-    return found
+    def _wanted(self, names: str) -> str:
+        return f"{self.local.folder}/{names.split(' | ')[0].replace(' + ', ' and ')}"
 
 
 @dataclass(frozen=True)
 class Generated:
-    make: Callable[[], Sequence[Row]]
+    make: Callable[[], Iterable[Row]]
     draws_spare = False
 
-    def test_rows(self, data_dir: str | None) -> Rows:
-        return ((f"generated row {number}", row) for number, row in enumerate(self.make(), 1))
+    def test(self, data_dir: str | None) -> tuple[Rows, str]:
+        return ((f"generated row {number}", row) for number, row in enumerate(self.make(), 1)), ""
 
-    def train_rows(self, data_dir: str | None) -> None:
-        return None
+    def train(self, data_dir: str | None) -> tuple[None, str]:
+        return None, ""
