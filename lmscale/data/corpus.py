@@ -100,16 +100,19 @@ class Corpus:
                 next(rows)[: len(window)] = window
         return batch
 
-    def validation_bytes(self, rows: np.ndarray) -> float:
-        """The bytes of text in the targets of `validation_rows`: the denominator of bits per byte."""
-        targets = rows[:, 1:]
-        return float(self.tokenizer.byte_lengths[targets[targets != PADDING]].sum()) * self._byte_correction
-
     @functools.cached_property
-    def _byte_correction(self) -> float:
-        """1, unless the tokenizer adds spaces or normalises, so that its pieces misstate the text's size."""
-        spelt = sum(int(self.tokenizer.byte_lengths[stream.tokens].sum()) for stream in self.validation)
-        return sum(stream.text_bytes for stream in self.validation) / max(spelt, 1)
+    def byte_lengths(self) -> np.ndarray:
+        """float64 bytes of text per id, for bits per byte. Over the validation set they sum to its true size.
+
+        They equal the tokenizer's own, unless it adds spaces or normalises; then they are scaled.
+        """
+        lengths, chunk = self.tokenizer.byte_lengths, 2**22
+        spelt = sum(
+            int(lengths[stream.tokens[start : start + chunk]].sum())
+            for stream in self.validation
+            for start in range(0, len(stream.tokens), chunk)
+        )
+        return lengths * (sum(stream.text_bytes for stream in self.validation) / max(spelt, 1))
 
     def training_texts(self) -> Iterator[str]:
         """The training documents as the model sees them, decoded from the stored tokens."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from etils import epath
 
-from lmscale.data.reading import MAX_RECORD_CHARS, read_lines
+from lmscale.data.reading import MAX_RECORD_CHARS, MissingFieldError, read_lines
 from lmscale.errors import UserError
 
 HEADER_SEARCH_LINES = 30
@@ -59,7 +59,7 @@ def _find_header(path: epath.Path, required: Sequence[str], usual: str) -> tuple
 
         skip, delimiter = max(itertools.product(lines, usual + _DELIMITERS), key=lambda place: match(*place))
         if match(skip, delimiter)[0] < len(required):
-            raise UserError(
+            raise MissingFieldError(
                 f"{path} needs a header row with the columns {', '.join(required)}; "
                 f"line {skip + 1} has {lines[skip].strip()[:200]!r}."
             )
@@ -74,25 +74,30 @@ def _find_header(path: epath.Path, required: Sequence[str], usual: str) -> tuple
     return split[delimiter][0], delimiter, lines[split[delimiter][0]]
 
 
-def _is_rectangular(rows: Iterable[tuple[int, list[str]]]) -> bool:
+def _count_if_rectangular(rows: Iterable[tuple[int, list[str]]]) -> int:
+    """The number of rows, or 0 unless all are equally wide."""
     try:
-        return len({len(cells) for _, cells in rows}) == 1
+        widths = Counter(len(cells) for _, cells in rows)
     except UserError:
-        return False
+        return 0
+    return widths.total() if len(widths) == 1 else 0
 
 
 def _tsv_quoting(path: epath.Path, skip: int) -> Any:
     """Spreadsheets quote TSV cells; data sets such as GLUE leave quotes as they are, unbalanced too."""
 
-    def literal_rows() -> Iterator[tuple[int, list[str]]]:
-        return _split_lines(path, skip, delimiter="\t", quoting=csv.QUOTE_NONE)
+    def rows(quoting: Any) -> Iterator[tuple[int, list[str]]]:
+        return _split_lines(path, skip, delimiter="\t", quoting=quoting)
 
-    if _is_rectangular(literal_rows()):
-        quoted = all(
-            _QUOTED_CELL.fullmatch(cell) for _, cells in literal_rows() for cell in cells if '"' in cell
+    literal, quoted = (_count_if_rectangular(rows(way)) for way in (csv.QUOTE_NONE, csv.QUOTE_MINIMAL))
+    if literal and quoted and literal != quoted:
+        raise UserError(
+            f"{path} has {literal:,} rows if its quotes are text, but {quoted:,} if they enclose cells. "
+            "Save it as CSV or JSONL."
         )
-    else:  # perhaps quoted cells hold tabs or line ends
-        quoted = _is_rectangular(_split_lines(path, skip, delimiter="\t"))
+    if literal and quoted:
+        cells = (cell for _, row in rows(csv.QUOTE_NONE) for cell in row)
+        quoted = all(_QUOTED_CELL.fullmatch(cell) for cell in cells if '"' in cell)
     return csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
 
 

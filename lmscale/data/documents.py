@@ -12,7 +12,8 @@ from typing import Any
 from etils import epath
 
 from lmscale.data import builtin, tables
-from lmscale.data.reading import open_text
+from lmscale.data.numbers import NumberStream
+from lmscale.data.reading import MissingFieldError, open_text
 from lmscale.data.settings import CleaningSettings, DataSettings
 from lmscale.data.sources import Source
 from lmscale.errors import UserError
@@ -57,15 +58,21 @@ def _texts(source: Source, settings: DataSettings, dropped: Counter[str]) -> Ite
         yield from _record_texts(_tfds_records(source, [settings.text_field, *needed]), settings, dropped)
     for path in source.paths:
         if tables.record_format(path):
-            rows = tables.read_rows(path, [settings.text_field, *needed], others=False)
-            name = str(path)
-            yield from _record_texts(
-                ((f"{name}, line {line}", fields) for line, fields in rows), settings, dropped
-            )
+            yield from _record_texts(_file_records(path, [settings.text_field, *needed]), settings, dropped)
         elif needed:
             raise UserError(f"data.clean needs the field {needed[0]!r}, but {path} is plain text. Use JSONL.")
         else:
             yield from _plain_texts(path, settings.documents)
+
+
+def _file_records(path: epath.Path, required: list[str]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    name = str(path)
+    try:
+        for line, fields in tables.read_rows(path, required, others=False):
+            yield f"{name}, line {line}", fields
+    except MissingFieldError as error:
+        hint = " and data.clean" if len(required) > 1 else ""
+        raise UserError(f"{error} Check data.text_field{hint}.") from error
 
 
 def _tfds_records(source: Source, required: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -88,7 +95,7 @@ def _tfds_records(source: Source, required: list[str]) -> Iterator[tuple[str, di
 def _record_texts(
     records: Iterable[tuple[str, Mapping[str, Any]]], settings: DataSettings, dropped: Counter[str]
 ) -> Iterator[str]:
-    hosts = {_host(host) for host in settings.clean.drop_hosts}
+    hosts, numbers = {_host(host) for host in settings.clean.drop_hosts}, NumberStream()
     for where, fields in records:
         text = fields[settings.text_field]
         if not isinstance(text, str | None):
@@ -96,7 +103,7 @@ def _record_texts(
                 f"{where}: {settings.text_field!r} holds {type(text).__name__}, not text. "
                 "Set data.text_field."
             )
-        if reason := _reason_to_drop(fields, settings.clean, hosts, where):
+        if reason := _reason_to_drop(fields, settings.clean, hosts, numbers, where):
             dropped[reason] += 1
             continue
         try:
@@ -109,13 +116,13 @@ def _record_texts(
 
 
 def _reason_to_drop(
-    fields: Mapping[str, Any], clean: CleaningSettings, hosts: set[str], where: str
+    fields: Mapping[str, Any], clean: CleaningSettings, hosts: set[str], numbers: NumberStream, where: str
 ) -> str | None:
     if clean.keep_field:
         value = fields[clean.keep_field]
-        if value is None or value == "":
+        if value is None or value == "" or value != value:  # pandas writes a missing number as NaN
             return f"without {clean.keep_field}"
-        if tables.parse_number(value, f"{where}, {clean.keep_field}") < clean.keep_minimum:
+        if numbers.parse(value, f"{where}, {clean.keep_field}") < clean.keep_minimum:
             return f"with {clean.keep_field} below {clean.keep_minimum:g}"
     if hosts:
         labels = _host(str(fields[clean.url_field] or "")).split(".")
@@ -153,7 +160,8 @@ def _whole_or_parts(pieces: Iterable[str]) -> Iterator[str]:
     held, size = [], 0
     for piece in pieces:
         held.append(piece)
-        if (size := size + len(piece)) > 2 * (LONG_DOCUMENT_CHARS + _READ_CHARS):
+        size += len(piece)
+        while size > 2 * (LONG_DOCUMENT_CHARS + _READ_CHARS):
             text, least = "".join(held), LONG_DOCUMENT_CHARS + 1
             end = text.find("\n", least, least + _READ_CHARS) + 1 or least + 1
             yield text[:end]

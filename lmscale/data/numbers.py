@@ -34,6 +34,13 @@ def _readings(cell: object, where: str) -> dict[str, float]:
     return readings
 
 
+def _ambiguous(cell: object, where: str, reading: dict[str, float]) -> UserError:
+    return UserError(
+        f"{where}: {cell!r} could mean {reading['.']:g} or {reading[',']:g}. "
+        "Write the column with decimal points and no thousands separators."
+    )
+
+
 def parse_numbers(cells: Sequence[object], wheres: Sequence[str]) -> list[float]:
     """A column. Cells that can be read only one way, such as 2,5 or 1,000,000, settle cells like 1,234."""
     readings = [_readings(cell, where) for cell, where in zip(cells, wheres, strict=True)]
@@ -47,13 +54,28 @@ def parse_numbers(cells: Sequence[object], wheres: Sequence[str]) -> list[float]
         elif not marks and "," not in str(cell):
             values.append(reading["."])
         else:
-            raise UserError(
-                f"{where}: {cell!r} could mean {reading['.']:g} or {reading[',']:g}. "
-                "Write the column with decimal points and no thousands separators."
-            )
+            raise _ambiguous(cell, where, reading)
     return values
 
 
 def parse_number(text: object, where: str) -> float:
     """One cell. A lone point is a decimal point; 1,234 is ambiguous and refused."""
     return parse_numbers([text], [where])[0]
+
+
+class NumberStream:
+    """A column that is too long to hold. It cannot revise a cell, so it refuses one that proves doubtful."""
+
+    def __init__(self) -> None:
+        self._doubtful: tuple[object, str] | None = None
+        self._has_decimal_commas = False
+
+    def parse(self, cell: object, where: str) -> float:
+        readings = _readings(cell, where)
+        self._has_decimal_commas |= "." not in readings
+        if len(set(readings.values())) > 1:
+            self._doubtful = cell, where
+        if self._doubtful and self._has_decimal_commas:
+            cell, where = self._doubtful
+            raise _ambiguous(cell, where, _readings(cell, where))
+        return parse_number(cell, where)

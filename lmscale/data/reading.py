@@ -14,6 +14,10 @@ from lmscale.errors import UserError
 MAX_RECORD_CHARS = 32 * 2**20
 
 
+class MissingFieldError(UserError):
+    """A reader cannot know which setting names the field, so its caller may add that."""
+
+
 @contextlib.contextmanager
 def open_bytes(path: epath.Path) -> Iterator[Any]:
     try:

@@ -1,5 +1,6 @@
 """From the text of `data.source` to the files or data sets that it names."""
 
+import functools
 import glob
 import hashlib
 import logging
@@ -79,6 +80,8 @@ def _list_files(name: str) -> list[epath.Path]:
         raise UserError(f"Cannot read {name}: only gs:// and hf:// addresses are supported. Download it.")
     try:
         return _matching_files(name)
+    except ImportError as error:
+        raise UserError(f"Reading {name} needs gcsfs: pip install 'lmscale[gcs]'.") from error
     except OSError as error:
         raise UserError(f"Cannot list {name}: {error}") from error
 
@@ -117,12 +120,17 @@ def _without_held_out_splits(paths: list[epath.Path], root: epath.Path) -> list[
     held_out = {path for path in paths if words[path] & _HELD_OUT_WORDS and "train" not in words[path]}
     if not held_out or not any("train" in found for found in words.values()):
         return paths
+    _report_left_out(str(root), len(held_out), min(held_out).name)
+    return [path for path in paths if path not in held_out]
+
+
+@functools.cache  # a source is listed once to check it and again to read it
+def _report_left_out(folder: str, count: int, example: str) -> None:
     logger.warning(
         "%s has a training split, so test and validation files are left out (%d, such as %s). "
         "To include them, use a glob.",
-        *(root, len(held_out), min(held_out).name),
+        *(folder, count, example),
     )
-    return [path for path in paths if path not in held_out]
 
 
 def _file_identity(path: epath.Path) -> str:
@@ -162,7 +170,7 @@ def _download(name: str) -> list[epath.Path]:
         folder = huggingface_hub.snapshot_download(
             match["repo"], repo_type="dataset", revision=match["revision"], allow_patterns=wanted
         )
-    except (OSError, ValueError) as error:
+    except Exception as error:  # the hub's client lets its HTTP library's own errors through
         raise UserError(
             f"Cannot download {name} ({type(error).__name__}). Check the name, the network and HF_TOKEN."
         ) from error

@@ -61,7 +61,7 @@ class StreamWriter:
         self._text_bytes += text_bytes
 
     def flush(self) -> None:
-        tokens = np.concatenate(self._tokens or [[]]).astype(self._dtype)
+        tokens = np.concatenate([self._end[:0], *self._tokens]).astype(self._dtype)
         self._digest.update(tokens.data)
         for suffix, values in ("tokens", tokens), ("offsets", np.array(self._offsets, "<i8")):
             with open(self._folder / f"{self._name}.{suffix}", "ab") as file:

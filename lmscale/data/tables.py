@@ -8,7 +8,7 @@ from etils import epath
 from lmscale.data.delimited import delimited_rows, fold
 from lmscale.data.json_records import json_rows
 from lmscale.data.numbers import parse_number, parse_numbers
-from lmscale.data.reading import open_bytes, open_text
+from lmscale.data.reading import MissingFieldError, open_bytes, open_text
 from lmscale.errors import UserError
 
 __all__ = ["Row", "open_text", "parse_number", "parse_numbers", "read_rows", "record_format"]
@@ -43,7 +43,7 @@ def read_rows(path: epath.PathLike, required: Sequence[str] = (), others: bool =
             if name not in fields:
                 matches = [key for key in fields if fold(key) == fold(name)]
                 if len(matches) != 1:
-                    raise UserError(
+                    raise MissingFieldError(
                         f"{path}, line {line}: needs one field named {name!r}, "
                         f"but has {str(list(fields))[:200]}."
                     )

@@ -83,7 +83,8 @@ class ByteTokenizer(Tokenizer):
 class SentencePieceTokenizer(Tokenizer):
     def __init__(self, model_proto: bytes) -> None:
         self.model_proto = model_proto
-        self._model = sentencepiece.SentencePieceProcessor(model_proto=model_proto)
+        self._model = sentencepiece.SentencePieceProcessor()
+        self._model.load_from_serialized_proto(model_proto)  # the constructor accepts an empty file
         self.vocab_size = self._model.vocab_size()
         self.end_id = self._model.eos_id()
         self._space_mark_ids = [self._model.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
@@ -268,7 +269,7 @@ def _pretrained_folder(name: str) -> epath.Path:
     wanted = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"]
     try:
         return epath.Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
-    except (OSError, ValueError) as error:
+    except Exception as error:  # the hub's client lets its HTTP library's own errors through
         raise UserError(
             f"The tokenizer {name!r} is neither a folder nor a model that the Hugging Face hub can supply "
             f"({type(error).__name__}). Use bytes, sentencepiece, a run's folder or a hub name."
