@@ -2,7 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -36,9 +37,9 @@ class Source:
         """What was asked for, or else the model's habit."""
         if asked is not False and self.start_ids and list(self.start_ids) != [self.tokenizer.end_id]:
             raise UserError(
-                f"The tokenizer of {self.origin} starts every text with the ids {self.start_ids}, but lmscale "
-                f"can start one only with the end-of-text token, {self.tokenizer.end_id}. Set start_token to "
-                "False to use the model with none, which may lower its scores."
+                f"The tokenizer of {self.origin} starts every text with the ids {self.start_ids}, but "
+                f"lmscale can start one only with the end-of-text token, {self.tokenizer.end_id}. Set "
+                "start_token to False to use the model with none, which may lower its scores."
             )
         return bool(self.start_ids) if asked is None else asked
 
@@ -78,34 +79,44 @@ def find_model(model: epath.PathLike) -> Source:
     """Downloads what is missing, and raises every error that can show without reading the weights."""
     name = os.fspath(model).strip()
     if not name:
-        raise UserError("Name a model: a run's folder, a Hugging Face folder or a hub name.")
+        raise UserError(
+            "Name a model, as in FILE.py:MODEL: a run's folder, a Hugging Face folder or a hub name."
+        )
     folder = epath.Path(name).expanduser()
     if not folder.exists():
         return _imported(name, snapshots.download(name))
     if not folder.is_dir():
         raise UserError(f"{name} is a file. Give the folder that holds the model.")
-    folder = absolute(folder)
-    if is_run(folder):
+    folder = _absolute(folder)
+    if _is_run(folder):
         return _run(folder)
     if (folder / "config.json").exists():
         return _imported(str(folder), folder)
-    runs = sorted(path.parent for path in folder.glob("*/config.json") if is_run(path.parent))
+    runs = sorted(path.parent for path in folder.glob("*/config.json") if _is_run(path.parent))
     if len(runs) == 1:
         return _run(runs[0])
     if runs:
         raise UserError(f"{name} holds {len(runs)} runs. Name one: {', '.join(map(str, runs))}.")
-    if is_run(run := folder.parent.parent if folder.name.isdigit() else folder.parent):
+    if _is_run(run := folder.parent.parent if folder.name.isdigit() else folder.parent):
         raise UserError(
             f"{name} is a part of a run. Give the run's folder, {run}, for its latest checkpoint."
         )
     raise UserError(f"{name} holds no model: it has no config.json, and none of its folders is a run.")
 
 
-def absolute(path: epath.Path) -> epath.Path:
+def short_names(origin: str) -> Iterator[str]:
+    """Folder names for a model, shortest first: gpt2, openai-community-gpt2, and last a unique one."""
+    parts = [re.sub(r"[^\w.@=,+-]", "_", part).lstrip(".")[-80:] for part in origin.split("/")]
+    parts = [part for part in parts if part] or ["model"]
+    yield from ("-".join(parts[-count:]) for count in (1, 2))
+    yield f"{parts[-1]}-{files.fingerprint(origin)[:8]}"
+
+
+def _absolute(path: epath.Path) -> epath.Path:
     return path if "://" in str(path) else path.resolve()
 
 
-def is_run(folder: epath.Path) -> bool:
+def _is_run(folder: epath.Path) -> bool:
     if not (folder / "config.json").exists():
         return False
     config = files.read_json(folder / "config.json")
