@@ -149,10 +149,10 @@ def _below_root(path: str | pathlib.Path) -> str:
 
 
 def _renamed(job: LaunchJob, old: str, new: str) -> LaunchJob:
-    """Replaces a path where it is a flag's whole value, or one item of a list."""
+    """Replaces a path where it is a flag's whole value, or one item of a list or a mixture."""
 
     def rename(text: str) -> str:
-        return re.sub(rf"(?:^|(?<=[=,])){re.escape(old)}(?=,|\Z)", lambda _: new, text)
+        return re.sub(rf"(?<![^=,: ]){re.escape(old)}(?= *,| *\Z)", lambda _: new, text)
 
     argument = job.config_argument and rename(job.config_argument)
     return dataclasses.replace(job, arguments=tuple(map(rename, job.arguments)), config_argument=argument)

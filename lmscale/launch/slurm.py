@@ -38,6 +38,10 @@ class Slurm(Backend):
             self._folder = pathlib.Path(job.workdir, FOLDER)
         super().__init__(job, settings)
         self.folder = str(self._folder)
+        if (
+            ":" in self.folder or "\\" in self.folder
+        ):  # PYTHONPATH cannot hold the one, nor sbatch --output the other
+            raise UserError(f"{self._folder.parent} has a colon or a backslash: use another --workdir")
 
     def connect(self) -> None:
         """The login node belongs to one cluster."""
@@ -121,10 +125,6 @@ class Slurm(Backend):
 
     def _script(self, index: int, attempt: str, digest: str) -> str:
         config = self._code(digest) / bundle.config_path(self.job.config_file)
-        if ":" in str(config):
-            raise UserError(
-                f"--workdir={self.job.workdir} has a colon, which PYTHONPATH cannot hold: rename it"
-            )
         return shell_script(
             "slurm_job.sh",
             WORKING_FOLDER=os.getcwd(),
@@ -139,8 +139,8 @@ class Slurm(Backend):
         )
 
     def _submit_command(self, index: int, attempt: str) -> list[str]:
-        """Runs in the attempt's folder, since Slurm would read a % in a full log path as a pattern."""
         settings = self.settings
+        log_pattern = str(self._folder / attempt / "job.log").replace("%", "%%")
         chosen = {"partition": settings.partition, "account": settings.account}
         return [
             "sbatch",
@@ -156,7 +156,7 @@ class Slurm(Backend):
             *settings.sbatch_flags,  # they override the above, but not what following and clean-up rely on
             f"--job-name={self.name(index)}",
             f"--comment={_MARK}{attempt}",
-            "--output=job.log",
+            f"--output={log_pattern}",
             "--open-mode=append",
             "job.sh",
         ]

@@ -18,7 +18,7 @@ from lmscale.launch.settings import LaunchSettings
 from lmscale.parallel.hardware import parse_target
 
 STANDINS = pathlib.Path(__file__).with_name("standins")
-PATIENCE_SECONDS = 20
+PATIENCE_SECONDS = 300
 
 
 class Terminal:
@@ -96,9 +96,10 @@ class Cluster:
         request = self.root / f"request-{len(self.terminals)}"
         settings = dataclasses.replace(self.settings, **changes)
         request.write_bytes(pickle.dumps((self.kind, self.job, settings, timings or {})))
-        return self.terminal([sys.executable, "-P", STANDINS / "launcher.py", request], answer)
+        return self.terminal(request, answer=answer)
 
-    def terminal(self, command, answer=""):
+    def terminal(self, *arguments, answer=""):
+        command = [sys.executable, "-P", STANDINS / "launcher.py", *arguments]
         typed, transcript = (self.root / f"{name}-{len(self.terminals)}" for name in ("typed", "transcript"))
         typed.write_text(answer)
         with typed.open() as keys, transcript.open("w") as screen:

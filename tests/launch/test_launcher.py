@@ -6,10 +6,11 @@ import subprocess
 
 import pytest
 
+from lmscale import flags
 from lmscale.errors import UserError
 from lmscale.launch.settings import LaunchSettings
 
-AWKWARD = 'it\'s "$(touch $CLUSTER/expanded)" `touch $CLUSTER/expanded`; a\\b %j é🦉 &|<>!{x,y}'
+AWKWARD = 'it\'s "$(touch $CLUSTER/expanded)" `touch $CLUSTER/expanded`; %j é🦉 &|<>!{x,y}'
 
 
 def test_a_job_runs_on_every_worker_and_leaves_nothing(cluster):
@@ -57,7 +58,7 @@ def test_a_missing_tool_is_named(cluster):
 
 
 def test_the_users_text_reaches_the_job_unchanged(cluster):
-    prompt = f"--config.prompt={AWKWARD} *\n#SBATCH --exclusive\n"
+    prompt = f"--config.prompt={AWKWARD} a\\b *\n#SBATCH --exclusive\n"
     cluster.change_job(workdir=cluster.job.workdir + AWKWARD, config_argument=AWKWARD, arguments=(prompt,))
     code, output = cluster.run(env=(f"NOTE={AWKWARD}",))
     assert (code, cluster.resources) == (0, {})
@@ -159,6 +160,8 @@ def test_status_and_stop_from_another_terminal(cluster):
         ({"status": True, "stop": True}, "only one of"),
         ({"capacity": "cheap"}, "on-demand, spot or reserved"),
         ({"env": ("-i",)}, "NAME=VALUE"),
+        ({"sbatch_flags": ("--mem 10G",)}, "written --NAME=VALUE"),
+        ({"sbatch_flags": ("--exclusive", "-C h100")}, "written --NAME=VALUE"),
         ({"time": "4:00"}, "four minutes"),
         ({"time": "4h"}, "not a Slurm time"),
     ],
@@ -166,6 +169,19 @@ def test_status_and_stop_from_another_terminal(cluster):
 def test_bad_settings_are_refused(settings, words):
     with pytest.raises(UserError, match=words):
         LaunchSettings(**settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "items"),
+    [
+        ("env", ("DEVICES=0,1", "XLA_FLAGS=--a=1 --b=2")),
+        ("packages", ("jax>=0.11,<0.12", "etils[epath,etqdm]", "tensorflow")),
+        ("create_flags", ("--data-disk=source=d,mode=read-only", "--internal-ips")),
+        ("sbatch_flags", ("--exclude=node1,node2", "--mem=0")),
+    ],
+)
+def test_a_comma_inside_an_item_does_not_end_it(name, items):
+    assert getattr(flags.parse(["--launch=tpu", f"--{name}={','.join(items)}"]).launch, name) == items
 
 
 @pytest.mark.parametrize("time", ["10", "10:00", "0:10:00", "1-0", "0-0:10", "0-0:10:00"])

@@ -29,6 +29,7 @@ def test_the_request_has_one_task_for_each_gpu(slurm):
         ({"workdir": "/dev/shm/sweep"}, "one node's own disk"),
         ({"local_inputs": ("/tmp/corpus.txt",)}, "corpus.txt is on one node's own disk"),
         ({"workdir": "/shared/12:30"}, "has a colon"),
+        ({"workdir": "/shared/a\\b"}, "or a backslash"),
         ({"target": parse_target("v5e-8")}, "needs a GPU target"),
         ({"target": parse_target("h100-6")}, "does not fill nodes"),
     ],

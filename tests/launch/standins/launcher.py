@@ -1,4 +1,4 @@
-"""Calls `launch` as the command line does, but polling quickly. The test pickles the arguments."""
+"""A launcher that polls quickly. It takes lmscale's own flags, or a file of `launch`'s arguments."""
 
 import logging
 import os
@@ -10,8 +10,14 @@ import sys
 from lmscale.errors import UserError
 from lmscale.launch import cleanup, launcher, supervisor, tpu
 
+if sys.argv[1].startswith("--"):
+    from lmscale import cli
+
+    cleanup.POLL_SECONDS = tpu.WORKER_POLL_SECONDS = 1
+    cli.main()
+
 kind, job, settings, timings = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
-cleanup.POLL_SECONDS = tpu.WORKER_POLL_SECONDS = 0.1
+cleanup.POLL_SECONDS = tpu.WORKER_POLL_SECONDS = 0.2
 for name, seconds in timings.items():
     setattr(next(module for module in (cleanup, supervisor, tpu) if hasattr(module, name)), name, seconds)
 sys.executable = f"{os.environ['STANDINS']}/job"

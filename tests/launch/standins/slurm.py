@@ -37,9 +37,10 @@ def advance(jobs, number):
     job, ended = jobs[number], f"{CLUSTER}/ended-{number}"
     flags = job["flags"]
     if job["state"] == "PENDING" and condition("busy") is None:
+        log_pattern = os.path.join(job["cwd"], flags["output"])
         batch = start(
             ["bash", "-c", 'trap : TERM; bash "$0"; touch "$1"', job["script"], ended],
-            os.path.join(job["cwd"], flags["output"]),
+            re.sub("%([%j])", lambda match: match[1].replace("j", number), log_pattern),
             job["cwd"],
             SLURM_JOB_ID=number,
             TASKS=str(int(flags["nodes"]) * int(flags["ntasks-per-node"])),
