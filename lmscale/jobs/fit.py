@@ -94,4 +94,5 @@ def _family_summary(family: Family) -> Iterator[str]:
         yield "\nBest size and tokens"
     for answer in family.allocations:
         params, tokens = notation.count(answer.params.value), notation.count(answer.tokens.value)
-        yield f"  {answer.flops:g} FLOPs: {params} parameters, {tokens} tokens ({APPROACHES[answer.approach]})"
+        approach = APPROACHES[answer.approach]
+        yield f"  {answer.flops:g} FLOPs: {params} parameters, {tokens} tokens ({approach})"

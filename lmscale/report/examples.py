@@ -47,8 +47,9 @@ def examples(sweep: Sweep) -> dict[Task, dict[int | None, list[Example]]]:
     step = -(-len(runs) // MAX_RUNS)
     found: dict[Task, dict[int | None, dict[Example, Example]]] = {}
     for run in runs[::-step][::-1]:
-        for score in (score for score in run.scores if score.primary and score.records):
-            task = Task(score.task, score.metric, score.protocol)
+        recorded = [score for score in run.scores if score.primary and score.records]
+        for score in sorted(recorded, key=lambda score: -(score.shots or 0)):
+            task = Task.of(score)
             for record in _first_records(sweep, run, score):
                 example, same = _example(record), found.setdefault(task, {}).setdefault(score.shots, {})
                 same.setdefault(example, example).answers.append(_answer(run, score, record))

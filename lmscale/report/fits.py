@@ -19,8 +19,8 @@ PARAMETER_COUNTS = {
     "no_embedding": "without embeddings and the output layer",
 }
 FLOP_COUNT = (
-    "6 per weight of every matrix product and token, with the output projection and without the input lookup, "
-    "plus attention to only those keys that the causal mask and window allow"
+    "6 per weight of every matrix product and token, with the output projection and without the input "
+    "lookup, plus attention to only those keys that the causal mask and window allow"
 )
 
 
@@ -139,7 +139,10 @@ def _fit_scores(sweep: Sweep, runs: Sequence[RunSummary], analysis: Analysis) ->
 
     pairs = [(run, mark) for run in runs for mark in marks(run)]
     for (task, count), own in group_by(pairs, lambda pair: (pair[1].task, pair[1].shots)).items():
-        points = [dataclasses.replace(_point(sweep, run), value=mark.value) for run, mark in own]
+        points = [
+            dataclasses.replace(_point(sweep, run), value=mark.value, stderr=mark.stderr or 0)
+            for run, mark in own
+        ]
         chance = scores.chance([mark for _, mark in own]) or 0
         try:
             law = scaling.fit_score(analysis, points, chance, sweep.settings.bootstrap)

@@ -1,6 +1,6 @@
 """Fitted laws with their bands, beside the runs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,8 +53,8 @@ def _draw_runs(
         ax.plot(getattr(point, field), point.value, color=colours(point.size), **style.HELD_OUT)
 
 
-def _held_out_key(families: Sequence[Family]) -> list[Any]:
-    shown = any(family.analysis.held_out for family in families)
+def _held_out_key(laws: Iterable[Law | None]) -> list[Any]:
+    shown = any(law.forecasts for law in laws if law)
     return [style.key("held out", color="white", **style.HELD_OUT)] if shown else []
 
 
@@ -88,7 +88,9 @@ def _frontier(sweep: Sweep, families: Sequence[Family]) -> Plot:
         style.log_axis(ax, "y", notation.number)
     style.label(axes, style.COMPUTE, loss_label(sweep))
     shown = {p.size for family in families for p in (*family.analysis.points, *family.analysis.held_out)}
-    legend = colours.explain(figure, shown) + _held_out_key(families)
+    legend = colours.explain(figure, shown) + _held_out_key(
+        law for family in families for law in family.analysis.laws.values()
+    )
     legend += [
         style.key(text, color=look["colour"], linestyle=look["linestyle"])
         for name, (text, look) in FRONTIERS.items()
@@ -120,8 +122,8 @@ def _kaplan(sweep: Sweep, family: Family, parameter_count: str) -> Iterator[Plot
         style.log_axis(ax, "y", notation.number)
         ax.set_xlabel(f"{label}, {symbol}")
     axes[0].set_ylabel(loss_label(sweep))
-    legend = colours.explain(figure, shown) + _held_out_key([family])
-    caption = f"{for_runs(family)}Parameters: {parameter_count}. {BAND}"
+    legend = colours.explain(figure, shown) + _held_out_key(laws.values())
+    caption = f"{_for_runs(family)}Parameters: {parameter_count}. {BAND}"
     yield style.finish(figure, legend, "power_laws", "Kaplan's power laws", caption)
 
 
@@ -132,7 +134,7 @@ def _held_equal(law: Law) -> str:
     return f"At {notation.count(first.params)} parameters"
 
 
-def for_runs(family: Family) -> str:
+def _for_runs(family: Family) -> str:
     return f"For the runs with {family.name}. " if family.name else ""
 
 
@@ -156,6 +158,6 @@ def _score_forecasts(family: Family) -> Iterator[Plot]:
         style.log_axis(ax, "x", notation.scientific)
     style.label(axes, style.COMPUTE, "Score (%)")
     legend = [style.key("runs", marker="o", linestyle="", **look), style.key("forecast", **look)]
-    legend += [style.key("chance", **style.CHANCE), *_held_out_key([family])]
-    caption = f"{for_runs(family)}Fitted to the run with the lowest loss at each compute. {BAND}"
+    legend += [style.key("chance", **style.CHANCE), *_held_out_key(score.law for score in shown)]
+    caption = f"{_for_runs(family)}Fitted to the run with the lowest loss at each compute. {BAND}"
     yield style.finish(figure, legend, "score_forecasts", "Forecasts of task scores", caption)

@@ -10,6 +10,7 @@ import jinja2
 
 from lmscale.report import examples, notation, scores
 from lmscale.report.fits import Fits
+from lmscale.report.scores import Task
 from lmscale.report.style import Plot
 from lmscale.report.sweep import Sweep, describe_variant, final_loss, group_by, is_finite
 from lmscale.results import Score
@@ -40,13 +41,13 @@ def render(sweep: Sweep, fits: Fits, measured: Sequence[Plot], fitted: Sequence[
     started = {run.name for run in sweep.runs}
     page = environment.get_template("page.html").render(
         sweep=sweep,
-        title=sweep.workdir.resolve().name,
+        title=sweep.workdir.name or "Report",
         fits=fits,
         measured=measured,
         fitted=fitted,
         waiting=[name for name in sweep.experiment.runs if name not in started],
         synthetic=sorted({score.task for run in sweep.runs for score in run.scores if score.synthetic}),
-        score_rows=_score_rows(sweep),
+        score_tables=_score_tables(sweep),
         bits_per_byte={
             run.name: score.value
             for run in sweep.runs
@@ -62,15 +63,18 @@ def render(sweep: Sweep, fits: Fits, measured: Sequence[Plot], fitted: Sequence[
     return page.encode(errors="replace")  # a model's text can hold half a surrogate pair
 
 
-def _score_rows(sweep: Sweep) -> dict[scores.Task, dict[str, Any]]:
-    """For each task: its shot counts, and each run's headline score at each of them."""
+def _score_tables(sweep: Sweep) -> dict[Task, dict[str, Any]]:
+    """For the mean and each task: its shot counts, and each run's headline score at each of them."""
+    tasks, shots = scores.common_ground(sweep.finished)
     found: list[tuple[str, Score]] = [
-        (run.name, score)
+        (run.name, Score(scores.MEAN, mean.shots, "accuracy", mean.value, mean.stderr, mean.baseline))
         for run in sweep.finished
-        for score in run.scores
-        if score.primary and score.task != "validation"
+        for mean in scores.mean_over_tasks(run, tasks, shots)
+        if len(tasks) > 1
     ]
-    by_task = group_by(found, lambda pair: scores.Task(pair[1].task, pair[1].metric, pair[1].protocol))
+    found += [
+        (run.name, s) for run in sweep.finished for s in run.scores if s.primary and s.task != "validation"
+    ]
     return {
         task: {
             "shots": sorted({score.shots for _, score in own}, key=lambda shots: shots or 0),
@@ -80,5 +84,5 @@ def _score_rows(sweep: Sweep) -> dict[scores.Task, dict[str, Any]]:
                 for name, same in group_by(own, lambda pair: pair[0]).items()
             },
         }
-        for task, own in by_task.items()
+        for task, own in group_by(found, lambda pair: Task.of(pair[1])).items()
     }

@@ -1,4 +1,4 @@
-"""GPT-3's published accuracies, in percent: Brown et al. 2020, "Language Models are Few-Shot Learners", Table H.1.
+"""GPT-3's accuracies in percent: Brown et al. 2020, "Language Models are Few-Shot Learners", Table H.1.
 
 None marks a cell that could not be confirmed against a second transcription.
 """

@@ -34,7 +34,8 @@ def score_plots(sweep: Sweep) -> Iterator[Plot]:
             )
             for name, group in groups.items()
         ]
-        listed = ", ".join(f"{task.name} ({task.metric})" for task in tasks)
+        by_metric = group_by(tasks, lambda task: task.metric).items()
+        listed = "; ".join(f"{metric} on {', '.join(task.name for task in own)}" for metric, own in by_metric)
         caption = (f"Unweighted mean of {listed}." if len(tasks) > 1 else f"{listed}.") + note
         y = scores.mean_label(tasks)
         yield _against_parameters(sweep, means, tasks, "accuracy", "Accuracy", y, caption)
@@ -50,6 +51,14 @@ def score_plots(sweep: Sweep) -> Iterator[Plot]:
         return
     each = [(task.title(by_task), marks) for task, marks in by_task.items()]
     caption = "Each task's headline metric" + (f", for the runs with {name}." if name else ".") + note
+    prompted = [
+        (title, marks)
+        for title, marks in each
+        if marks[0].task.is_fraction and len({m.shots for m in marks}) > 1
+    ]
+    if len(sweep.sizes) == 1 and prompted:
+        yield _against_demonstrations(sweep, prompted, "tasks", "Each task", "Score (%)", caption)
+        return
     yield _against_parameters(sweep, each, None, "tasks", "Each task", "", caption)
 
 

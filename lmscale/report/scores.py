@@ -18,10 +18,15 @@ class Task:
     name: str
     metric: str
     protocol: str = ""
+    synthetic: bool = False
+
+    @classmethod
+    def of(cls, score: Score) -> "Task":
+        return cls(score.task, score.metric, score.protocol, score.synthetic)
 
     @property
     def is_fraction(self) -> bool:
-        return self.metric in ("acc", "exact_match", "f1") or self.metric.startswith("acc_")
+        return self.metric.startswith(("acc", "exact_match")) or "f1" in self.metric
 
     def title(self, beside: Iterable["Task"]) -> str:
         is_ambiguous = any(other.name == self.name and other.protocol != self.protocol for other in beside)
@@ -49,7 +54,7 @@ def is_truncated(score: Score) -> bool:
 def marks_of(run: RunSummary) -> list[Mark]:
     return [
         Mark(
-            Task(s.task, s.metric, s.protocol),
+            Task.of(s),
             run.size,
             run.params,
             s.shots,
@@ -80,7 +85,7 @@ def mean_over_tasks(run: RunSummary, tasks: Sequence[Task], shots: set[int | Non
     for marks in group_by(chosen, lambda mark: mark.shots).values():
         errors = [mark.stderr for mark in marks if mark.stderr is not None]
         stderr = math.hypot(*errors) / len(marks) if len(errors) == len(marks) else None
-        means.append(_average(marks, Task(MEAN, "acc"), stderr))
+        means.append(_average(marks, Task(MEAN, "accuracy"), stderr))
     return means
 
 
@@ -109,4 +114,5 @@ def chance(marks: Sequence[Mark]) -> float | None:
 
 
 def mean_label(tasks: Sequence[Task]) -> str:
-    return f"Mean accuracy on {len(tasks)} tasks (%)" if len(tasks) > 1 else "Accuracy (%)"
+    kind = "synthetic tasks" if all(task.synthetic for task in tasks) else "tasks"
+    return f"Mean accuracy on {len(tasks)} {kind} (%)" if len(tasks) > 1 else "Accuracy (%)"

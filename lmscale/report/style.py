@@ -22,7 +22,7 @@ INK, GREY = "#222222", "#888888"
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 PALETTE = ("#0072B2", "#009E73", "#E69F00", "#CC79A7", "#D55E00", "#56B4E9", "#000000")
 MARKERS = "osD^vPX"
-SIZE_COLOURS = colors.ListedColormap(matplotlib.colormaps["viridis"](np.linspace(0.0, 0.88, 256)))
+SIZE_COLOURS = colors.ListedColormap(matplotlib.colormaps["viridis"](np.linspace(0.0, 0.82, 256)))
 CHANCE: dict[str, Any] = {"color": GREY, "linestyle": (0, (4, 3)), "linewidth": 1}
 HELD_OUT: dict[str, Any] = {
     "marker": "*",
@@ -39,6 +39,7 @@ MAX_LEGEND_SIZES = 10
 RC: dict[Any, Any] = {
     "font.size": 9.5,
     "text.parse_math": False,  # a $ in a run's name is a dollar
+    "mathtext.default": "regular",
     "axes.titlesize": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -80,9 +81,9 @@ def house_style() -> Iterator[None]:
 def panels(titles: Sequence[str], share_y: bool = False) -> tuple[Figure, list[Axes]]:
     """One set of axes for each of the first MAX_PANELS titles."""
     count = min(len(titles), MAX_PANELS)
-    columns = count if count <= 3 else 2 if count == 4 else 3 if count <= 9 else 4
+    columns = count if count <= 3 else 2 if count == 4 else 3 if count in (5, 6, 9) else 4
     rows = math.ceil(count / columns)
-    size = (6.4, 4.0) if count == 1 else (1.5 + 3.1 * columns, 0.4 + 2.6 * rows)
+    size = {1: (6.4, 4.0), 2: (9.6, 3.6)}.get(count, (1.5 + 3.1 * columns, 0.4 + 2.6 * rows))
     figure = Figure(figsize=size, layout="constrained")
     axes: list[Axes] = []
     for index, title in enumerate(titles[:count]):
@@ -107,9 +108,12 @@ def log_axis(ax: Axes, which: Literal["x", "y"], write: Callable[[float], str]) 
     ax.set(**{f"{which}scale": "log"})
     axis = ax.xaxis if which == "x" else ax.yaxis
     ax.autoscale_view()
+    least, most = axis.get_data_interval()
+    if which == "x" and least == most:
+        ax.set_xlim(least / 4, most * 4)
     low, high = axis.get_view_interval()
     decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-    for steps in ((1,), (1, 3), (1, 2, 5), (1, 1.5, 2, 3, 4, 6)):
+    for steps in ((1,), (1, 3), (1, 2, 5), (1, 2, 3, 5) if which == "x" else (1, 1.5, 2, 3, 4, 5, 6, 8)):
         ticks = [
             step * 10.0**power for power in decades for step in steps if low <= step * 10.0**power <= high
         ]
@@ -130,8 +134,11 @@ def key(text: str, **look: Any) -> Line2D:
 
 def shot_looks(counts: Iterable[int | None]) -> dict[int | None, dict[str, Any]]:
     """A colour and a marker for each number of demonstrations, fewest first."""
-    ordered = sorted(set(counts), key=lambda shots: -1 if shots is None else shots)
-    return {k: {"color": PALETTE[i % 7], "marker": MARKERS[(i + i // 7) % 7]} for i, k in enumerate(ordered)}
+    wanted = set(counts)
+    looks: dict[int | None, dict[str, Any]] = {None: {"color": INK, "marker": "o"}} if None in wanted else {}
+    for index, shots in enumerate(sorted(shots for shots in wanted if shots is not None)):
+        looks[shots] = {"color": PALETTE[index % 7], "marker": MARKERS[(index + index // 7) % 7]}
+    return looks
 
 
 class SizeColours:

@@ -1,6 +1,5 @@
 """Everything that can be fitted to one family of runs, and the reason for whatever cannot."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -82,11 +81,7 @@ def analyse(
     """`runs` is not empty, and differs only in size, length and seed. `curves` are theirs, by size."""
     points, unseen = merge_repeats(runs), merge_repeats(held_out)
     cost, budgets, best = FlopsPerToken(points), optimum.isoflops(points), frontier(points)
-    minima = [
-        Point(f"the optimum at {b.flops:.2g} FLOPs", n, b.flops / float(cost(np.array(n))), b.flops, n)
-        for b in budgets
-        if (n := b.params)
-    ]
+    minima = [optimum.optimum_at(b.flops, b.params, cost) for b in budgets if b.params]
 
     def best_sizes(optima: list[Point], what: str) -> Law:
         if len(optima) < 3:
@@ -101,7 +96,7 @@ def analyse(
         "chinchilla": lambda: laws.fit(forms.CHINCHILLA, points, samples, unseen),
         "isoflop": lambda: best_sizes(minima, "budgets whose best size lies between a smaller and a larger"),
         "envelope": lambda: best_sizes(
-            optimum.envelope(points, curves or {}), "sizes that each beat a smaller and a larger one"
+            optimum.envelope(points, curves or {}, cost), "points at which a larger size overtakes a smaller"
         ),
         "gpt4": lambda: laws.fit(forms.GPT4_LOSS, best, samples, unseen),
         "kaplan_compute": lambda: laws.fit(forms.power_law("C", "flops"), best, samples, unseen),
@@ -128,12 +123,11 @@ def _at_equal(
 
 
 def fit_score(analysis: Analysis, scores: Sequence[Point], chance: float, samples: int) -> Law:
-    """A task's score against compute, along the frontier that the loss picks: picking by score would bias it."""
+    """A score against compute, on the frontier that the loss picks: picking by score would bias it."""
     by_run = {(point.params, point.tokens): point for point in merge_repeats(scores)}
 
     def scored(points: Sequence[Point]) -> list[Point]:
-        keys = ((point, (point.params, point.tokens)) for point in points)
-        return [dataclasses.replace(point, value=by_run[key].value) for point, key in keys if key in by_run]
+        return [by_run[key] for point in points if (key := (point.params, point.tokens)) in by_run]
 
     used = scored(frontier(analysis.points))
     moving = [point for point in used if chance + 0.01 < point.value < 0.99]

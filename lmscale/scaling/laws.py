@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from lmscale.scaling.points import Point, cluster
 
 RESAMPLE_FROM = 30  # resamples of fewer points too often leave a coefficient undetermined
 MAX_EXPONENT = 5
+LEAST_EFFECT = 1e-4
 NOUNS = {"params": "sizes", "tokens": "token counts", "flops": "compute budgets"}
 
 
@@ -88,6 +90,7 @@ class Law:
 def fit(form: Form, points: Sequence[Point], samples: int, held_out: Sequence[Point] = ()) -> Law:
     """`points` must be distinct runs: see `merge_repeats`."""
     law = _fit(form, points, samples, spare=1)
+    _require_effect(law)
     for name in form.exponents:
         exponent = law.coefficients[name]
         if not 0 < exponent.value < MAX_EXPONENT:
@@ -129,9 +132,20 @@ def _fit(form: Form, points: Sequence[Point], samples: int, spare: int) -> Law:
         # Few points say little about the noise, so its size is drawn too. For a line this gives Student's t.
         fitted = model(best)[0]
         noise = np.sqrt(((fitted - targets) ** 2).sum() / random.chisquare(freedom, (samples, 1)))
+        # A few scores can lie on a curve by luck, but they are no surer than their test items make them.
+        noise = np.maximum(noise, [point.stderr for point in points])
         targets = fitted + noise * random.standard_normal((samples, len(points)))
     refits, _ = solver.minimise(model, best.repeat(samples, 0), targets, weights, form.delta)
     return dataclasses.replace(law, thetas=np.concatenate([best, refits]))
+
+
+def _require_effect(law: Law) -> None:
+    """A term that explains nothing fits with any exponent, and the bootstrap would not show it."""
+    for index, name in enumerate(law.form.variables):
+        ends = np.exp(law.centre)[:, None].repeat(2, 1)
+        ends[index] = np.quantile([float(getattr(point, name)) for point in law.points], [0, 1])
+        if math.isclose(*law.draws(*ends)[0], rel_tol=LEAST_EFFECT):
+            raise NoFit(f"The runs do not follow this law: results do not change across their {NOUNS[name]}.")
 
 
 def _require_spread(form: Form, points: Sequence[Point], needed: int) -> None:

@@ -1,5 +1,7 @@
 """The best size for a compute budget, by the three approaches of Hoffmann et al. 2022."""
 
+import itertools
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -34,39 +36,46 @@ class FlopsPerToken:
         return 6 * params * np.exp(self.constant + self._terms(params) @ self.fading)
 
 
-def envelope(points: Sequence[Point], curves: Mapping[str, Sequence[Curve]]) -> list[Point]:
-    """Approach 1: for each size, the middle of the range of compute in which its loss is the lowest.
+def envelope(
+    points: Sequence[Point], curves: Mapping[str, Sequence[Curve]], cost: FlopsPerToken
+) -> list[Point]:
+    """Approach 1: each compute at which a larger size takes over the lowest loss from a smaller one.
 
-    A size wins only against a smaller and a larger one; otherwise the sweep's edges would pass for optima.
+    The best size there lies between the two. The sweep's edges cannot distort a crossing, as they would the
+    range over which a size wins.
     `curves` holds training curves by size. Without them, a size's final losses make up its curve.
     """
     sizes = cluster(points, "params")
     if sum(len(cluster(same, "tokens")) > 1 for same in sizes) < 3:
-        # Midway through its schedule a run is worse than a run made for that length, which favours large sizes.
+        # Midway through its schedule a run is worse than one made for that length, so curves alone mislead.
         raise NoFit("Needs at least 3 sizes that were each trained for more than one length.")
     lines = [
         [curve for name in dict.fromkeys(point.size for point in same) for curve in curves.get(name, ())]
         or [tuple(np.array(sorted((point.flops, point.value) for point in same)).T)]
         for same in sizes
     ]
-    ends = [flops[end] for own in lines for flops, _ in own for end in (0, -1)]
-    grid = np.linspace(np.log(min(ends)), np.log(max(ends)), 1500)
+    finals = np.log([point.flops for point in points])
+    grid = np.linspace(finals.min(), finals.max(), 1500)
     losses = np.array(
         [
             np.min([np.interp(grid, np.log(x), np.log(y), left=np.inf, right=np.inf) for x, y in own], 0)
             for own in lines
         ]
     )
-    winners, optima = losses.argmin(0), []
-    for index, (point, *_) in enumerate(sizes):
-        contested = np.isfinite(losses[:index]).any(0) & np.isfinite(losses[index + 1 :]).any(0)
-        if (wins := contested & (winners == index)).any():
-            flops = float(np.exp(np.median(grid[wins])))
-            tokens = flops * point.tokens / point.flops
-            optima.append(
-                Point(f"the optimum at {flops:.2g} FLOPs", point.params, tokens, flops, point.params)
-            )
+    winners, optima = np.unique(losses.argmin(0)[np.isfinite(losses).any(0)]), []
+    for small, large in itertools.pairwise(winners):
+        both = np.isfinite(losses[small]) & np.isfinite(losses[large])
+        shared, ahead = grid[both], losses[small, both] < losses[large, both]
+        if ahead.any() and not ahead.all() and shared[ahead].mean() < shared[~ahead].mean():
+            flops = float(np.exp(shared[ahead.sum()]))  # noisy curves cross many times; this is the balance
+            optima.append(optimum_at(flops, math.sqrt(sizes[small][0].params * sizes[large][0].params), cost))
     return optima
+
+
+def optimum_at(flops: float, params: float, cost: FlopsPerToken) -> Point:
+    return Point(
+        f"the optimum at {flops:.2g} FLOPs", params, flops / float(cost(np.array(params))), flops, params
+    )
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,11 @@ class Point:
     value: float  # what a law predicts; the final loss unless stated
     size: str = ""
     budget: float | None = None  # the IsoFLOP budget that the run was made for
+    stderr: float = 0.0  # of a task score, from its test items
 
 
 def merge_repeats(points: Sequence[Point]) -> list[Point]:
-    """Averages seeds and repeated rows, which would otherwise narrow the intervals and leak into the check."""
+    """Averages seeds and repeated rows, which would narrow the intervals and leak into the check."""
     repeats: dict[tuple[float, float], list[Point]] = {}
     for point in points:
         repeats.setdefault((point.params, point.tokens), []).append(point)

@@ -188,7 +188,7 @@ def _row(where: str, name: str, cells: Mapping[str, float]) -> TableRow:
     flops = cells.get("flops") or 6 * params * tokens
     if min(params, tokens) < LEAST_COUNT or not 0.1 < flops / (6 * params * tokens) < 1000:
         raise UserError(
-            f"{where}: {params:g} parameters, {tokens:g} tokens and {flops:g} FLOPs cannot be a training run. "
+            f"{where}: {params:g} parameters, {tokens:g} tokens and {flops:g} FLOPs cannot be a run. "
             "Give plain counts, such as 1.3e9 or 1.3B, not billions or PF-days."
         )
     return TableRow(name, params, tokens, flops, cells["loss"], {})

@@ -48,8 +48,12 @@ class Workdir:
                 }
                 for step, d in seen
             ]
-            (self.path / name / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+            self.log(name, rows)
         return summary
+
+    def log(self, run, rows, half_written=""):
+        lines = "".join(json.dumps(row) + "\n" for row in rows)
+        (self.path / run / "metrics.jsonl").write_text(lines + half_written)
 
     def records(self, run, name, rows):
         (self.path / run).mkdir(parents=True, exist_ok=True)
