@@ -12,7 +12,9 @@ class EvalSettings:
     shots: Annotated[tuple[int, ...], "Numbers of demonstrations; each task is scored with each."] = (0, 1, 5)
     limit: Annotated[int | None, "Score only the first N items of each task."] = None
     protocol: Annotated[Literal["gpt3", "harness"], "Follow GPT-3's paper or lm-evaluation-harness."] = "gpt3"
-    data_dir: Annotated[str | None, "A folder of local copies of the task data; nothing is then downloaded."] = None
+    data_dir: Annotated[
+        str | None, "A folder of local copies of the task data; nothing is then downloaded."
+    ] = None
     seed: Annotated[int, "The seed for drawing demonstrations; 1234 is lm-evaluation-harness's."] = 1234
     seeds: Annotated[int, "How many seeds to try, counting up from `seed`; their spread is reported."] = 1
     demonstrations: Annotated[
@@ -22,9 +24,15 @@ class EvalSettings:
         Literal["train", "test"], "Draw demonstrations from the task's usual split, or from other test items."
     ] = "train"
     description: Annotated[bool, "Start each prompt with the task's description, if it has one."] = True
-    template: Annotated[str | None, "The prompt of a task file, such as `Q: {question}\\nA: {answer}`."] = None
-    stride: Annotated[int | None, "Tokens between the windows of a perplexity task; by default the context."] = None
-    contamination: Annotated[bool, "Also score the items that share no n-gram with the training text."] = False
+    template: Annotated[str | None, "The prompt of a task file, such as `Q: {question}\\nA: {answer}`."] = (
+        None
+    )
+    stride: Annotated[
+        int | None, "Tokens between the windows of a perplexity task; by default the context."
+    ] = None
+    contamination: Annotated[bool, "Also score the items that share no n-gram with the training text."] = (
+        False
+    )
     start_token: Annotated[bool, "Put the start token before every prompt."] = False
     every: Annotated[int | None, "Also evaluate during training, every N steps."] = None
 

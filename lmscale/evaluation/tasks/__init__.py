@@ -6,7 +6,16 @@ import difflib
 from lmscale.errors import UserError
 from lmscale.evaluation.settings import EvalSettings
 from lmscale.evaluation.task import Task
-from lmscale.evaluation.tasks import closed_book, commonsense, completion, puzzles, reading, rules, superglue, writing
+from lmscale.evaluation.tasks import (
+    closed_book,
+    commonsense,
+    completion,
+    puzzles,
+    reading,
+    rules,
+    superglue,
+    writing,
+)
 from lmscale.evaluation.tasks.user import is_user_task, user_task
 
 _MODULES = (completion, commonsense, closed_book, reading, superglue, writing, puzzles, rules)

@@ -49,6 +49,13 @@ def _exam(row: Row, frame: str = _ASKED, field: str = "question") -> Item:
     return multiple_choice(frame.format(row[field]), texts, gold, text=f"{row[field]} {texts[gold]}")
 
 
+def _without_repeats(row: Row) -> Item:
+    """Some questions list a choice twice, and the right one would tie with its copy."""
+    item = _exam(row)
+    choices = list(dict.fromkeys(item.choices))
+    return multiple_choice(item.question, choices, choices.index(item.answers[0]), text=item.text)
+
+
 def _lettered(row: Row) -> Item:
     item, letters = _exam(row), "ABCDE"
     listed = "".join(f"\n{letter}. {text}" for letter, text in zip(letters, item.choices, strict=True))
@@ -95,7 +102,7 @@ COMMONSENSEQA = Task(
         Hub("tau/commonsense_qa", "validation"),
         Local("commonsenseqa", "dev_rand_split.jsonl", "train_rand_split.jsonl", _read_exam),
     ),
-    Form(_exam, Choose()),
+    Form(_without_repeats, Choose()),
     Form(_lettered, _SUMMED),
     harness_name="commonsense_qa",
 )

@@ -61,7 +61,12 @@ _STORY_COLUMNS = {
 
 def _story(row: Row) -> Item:
     *story, first, second, right = (row[name] for name in _STORY_COLUMNS)
-    return multiple_choice(" ".join(story), (first, second), int(right) - 1)
+    return multiple_choice(" ".join(story), (first, second), right - 1)
+
+
+def _story_row(row: Row) -> Row:
+    renamed = {name: row[column].strip() for name, column in _STORY_COLUMNS.items()}
+    return renamed | {"answer_right_ending": int(renamed["answer_right_ending"])}
 
 
 STORYCLOZE = Task(
@@ -73,7 +78,7 @@ STORYCLOZE = Task(
             "cloze_test_test__spring2016.csv",
             "cloze_test_val__spring2016.csv",
             reshaped(
-                lambda row: {name: row[column] for name, column in _STORY_COLUMNS.items()},
+                _story_row,
                 functools.partial(records, required=list(_STORY_COLUMNS.values())),
             ),
         ),

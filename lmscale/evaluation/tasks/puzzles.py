@@ -63,7 +63,9 @@ def _arithmetic(short: str, file: str, draw: Sum) -> Task:
 
 ARITHMETIC = [
     *(
-        _arithmetic(f"{digits}d{name[0]}", f"{word}_digit_{name}", functools.partial(_two_numbers, digits, sign))
+        _arithmetic(
+            f"{digits}d{name[0]}", f"{word}_digit_{name}", functools.partial(_two_numbers, digits, sign)
+        )
         for digits, word in enumerate(("two", "three", "four", "five"), 2)
         for name, sign in (("addition", "+"), ("subtraction", "-"))
     ),
@@ -108,7 +110,9 @@ def _scrambling(name: str, file: str, scramble: Scramble) -> Task:
                 yield {"context": f"\n{scrambled} =", "completion": f" {word}"}
 
     released = Published(
-        Hub("EleutherAI/unscramble", "validation", None, file), Local("gpt3_word_scrambling", f"{file}.jsonl"), declared_test=True
+        Hub("EleutherAI/unscramble", "validation", None, file),
+        Local("gpt3_word_scrambling", f"{file}.jsonl"),
+        declared_test=True,
     )
     description = "Please unscramble the letters into a word, and write that word:\n"
     return Task(

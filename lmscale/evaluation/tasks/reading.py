@@ -112,7 +112,9 @@ def _turns(row: Row) -> Iterator[tuple[str, list[str]]]:
 
 
 def _coqa(row: Row) -> list[Item]:
-    return [open_answer(asked, answers, group=row["story"], text=row["story"]) for asked, answers in _turns(row)]
+    return [
+        open_answer(asked, answers, group=row["story"], text=row["story"]) for asked, answers in _turns(row)
+    ]
 
 
 def _coqa_last_turn(row: Row) -> Item:
@@ -129,7 +131,7 @@ def _conversation(story: str, questions: list[str], answers_by_person: list[list
         "story": story,
         "questions": {"input_text": questions},
         "answers": first,
-        "additional_answers": dict(enumerate(others)),
+        "additional_answers": {str(number): answers for number, answers in enumerate(others)},
     }
 
 
@@ -167,7 +169,9 @@ COQA = Task(
     Form(_coqa, Generate(_coqa_metrics(matching.answer_words))),
     Form(
         _coqa_last_turn,
-        Generate.greedy(_coqa_metrics(squad_words), ("\nQ:",), extract=lambda text: text.strip().split("\n")[0]),
+        Generate.greedy(
+            _coqa_metrics(squad_words), ("\nQ:",), extract=lambda text: text.strip().split("\n")[0]
+        ),
     ),
 )
 

@@ -110,7 +110,9 @@ class Local:
 class Published:
     hub: Hub | None  # None: its authors hand it out on request only
     local: Local
-    declared_test: bool = False  # lm-evaluation-harness calls the scored split its test split, whatever its name
+    declared_test: bool = (
+        False  # lm-evaluation-harness calls the scored split its test split, whatever its name
+    )
 
     @property
     def draws_spare(self) -> bool:

@@ -19,7 +19,13 @@ _PER_TOKEN = Choose(("acc_per_token", "acc"))
 def _data(folder: str, convert: Callable[[Row], Row | list[Row]] = dict, config: str = "") -> Published:
     return Published(
         Hub("aps/super_glue", "validation", config=config or folder.lower()),
-        Local(f"superglue/{folder}", "val.jsonl | dev32.jsonl", "train.jsonl", reshaped(convert), ("dev32.jsonl",)),
+        Local(
+            f"superglue/{folder}",
+            "val.jsonl | dev32.jsonl",
+            "train.jsonl",
+            reshaped(convert),
+            ("dev32.jsonl",),
+        ),
     )
 
 
@@ -27,8 +33,12 @@ def _numbered(*labels: str) -> Callable[[Row], Row]:
     return lambda row: {**row, "label": {name: n for n, name in enumerate(labels)}[row["label"]]}
 
 
-def _classify(frame: str, labels: Sequence[str], words: str = "{premise} {hypothesis}") -> Callable[[Row], Item]:
-    return lambda row: multiple_choice(frame.format_map(row), labels, row["label"], text=words.format_map(row))
+def _classify(
+    frame: str, labels: Sequence[str], words: str = "{premise} {hypothesis}"
+) -> Callable[[Row], Item]:
+    return lambda row: multiple_choice(
+        frame.format_map(row), labels, row["label"], text=words.format_map(row)
+    )
 
 
 BOOLQ = Task(
@@ -46,14 +56,24 @@ def _cb(frame: str, labels: Sequence[str], method: Choose) -> Form:
 CB = Task(
     "cb",
     _data("CB", _numbered("entailment", "contradiction", "neutral")),
-    _cb("{premise}\nquestion: {hypothesis}. true, false, or neither?\nanswer:", ("true", "false", "neither"), _PER_TOKEN),
-    _cb("{premise}\nQuestion: {hypothesis}. True, False, or Neither?\nAnswer:", ("True", "False", "Neither"), _SUMMED),
+    _cb(
+        "{premise}\nquestion: {hypothesis}. true, false, or neither?\nanswer:",
+        ("true", "false", "neither"),
+        _PER_TOKEN,
+    ),
+    _cb(
+        "{premise}\nQuestion: {hypothesis}. True, False, or Neither?\nAnswer:",
+        ("True", "False", "Neither"),
+        _SUMMED,
+    ),
 )
 
 RTE = Task(
     "rte",
     _data("RTE", _numbered("entailment", "not_entailment")),
-    Form(_classify("{premise}\nquestion: {hypothesis} True or False?\nanswer:", ("True", "False")), _PER_TOKEN),
+    Form(
+        _classify("{premise}\nquestion: {hypothesis} True or False?\nanswer:", ("True", "False")), _PER_TOKEN
+    ),
     Form(_classify("{premise}\nQuestion: {hypothesis} True or False?\nAnswer:", ("True", "False")), _SUMMED),
     harness_name="sglue_rte",
 )
@@ -79,21 +99,20 @@ def _copa(row: Row, lead: str = "") -> Item:
 COPA = Task("copa", _data("COPA"), Form(_copa, Choose()), Form(functools.partial(_copa, lead=" "), _SUMMED))
 
 
-def _wic(frame: str) -> Callable[[Row], Item]:
-    item = _classify(frame, _NO_YES, "{sentence1} {sentence2}")
-    return lambda row: item({**row, "as_written": row["sentence1"][row["start1"] : row["end1"]]})
+_SAME_WAY = "Is the word '{word}' used in the same way in the two sentences above?"
+_wic = functools.partial(_classify, labels=_NO_YES, words="{sentence1} {sentence2}")
 
 
-_SAME_WAY = "used in the same way in the two sentences above?"
+def _wic_as_inflected(row: Row) -> Item:
+    item = _wic("Sentence 1: {sentence1}\nSentence 2: {sentence2}\nQuestion: " + _SAME_WAY + "\nAnswer:")
+    return item({**row, "word": row["sentence1"][row["start1"] : row["end1"]]})
+
 
 WIC = Task(
     "wic",
     _data("WiC"),
-    Form(_wic(f"{{sentence1}}\n{{sentence2}}\nquestion: Is the word '{{word}}' {_SAME_WAY}\nanswer:"), _PER_TOKEN),
-    Form(
-        _wic(f"Sentence 1: {{sentence1}}\nSentence 2: {{sentence2}}\nQuestion: Is the word '{{as_written}}' {_SAME_WAY}\nAnswer:"),
-        _SUMMED,
-    ),
+    Form(_wic("{sentence1}\n{sentence2}\nquestion: " + _SAME_WAY + "\nanswer:"), _PER_TOKEN),
+    Form(_wic_as_inflected, _SUMMED),
 )
 
 
@@ -138,7 +157,12 @@ WSC = Task(
 
 def _multirc_rows(row: Row) -> list[Row]:
     return [
-        {"paragraph": row["passage"]["text"], "question": asked["question"], "answer": a["text"], "label": a["label"]}
+        {
+            "paragraph": row["passage"]["text"],
+            "question": asked["question"],
+            "answer": a["text"],
+            "label": a["label"],
+        }
         for asked in row["passage"]["questions"]
         for a in asked["answers"]
     ]
@@ -175,7 +199,12 @@ def _record_rows(row: Row) -> list[Row]:
     text = row["passage"]["text"]
     entities = [text[span["start"] : span["end"] + 1] for span in row["passage"]["entities"]]
     return [
-        {"passage": text, "query": qa["query"], "entities": entities, "answers": [a["text"] for a in qa["answers"]]}
+        {
+            "passage": text,
+            "query": qa["query"],
+            "entities": entities,
+            "answers": [a["text"] for a in qa["answers"]],
+        }
         for qa in row["qas"]
     ]
 
@@ -183,7 +212,9 @@ def _record_rows(row: Row) -> list[Row]:
 def _record(row: Row, bullet: str = "- ", gap: str = "") -> Item:
     story, *highlights = row["passage"].strip().split("\n@highlight\n")
     entities, answers = sorted(set(row["entities"])), sorted(set(row["answers"]))
-    shown, *choices = (bullet + row["query"].replace("@placeholder", name) for name in [answers[0], *entities])
+    shown, *choices = (
+        bullet + row["query"].replace("@placeholder", name) for name in [answers[0], *entities]
+    )
     return Item(
         story + "\n\n" + "".join(f"{bullet}{highlight}.\n" for highlight in highlights),
         tuple(answers),

@@ -116,7 +116,10 @@ def _open_form(template: Template, data: _Files) -> Form:
         for answer in answers:
             if "\n\n" in answer:
                 raise UserError(f"{place}: the answer holds an empty line, which ends the model's output.")
-            longest, stop = max(longest, len(answer.encode(errors="replace"))), "\n\n" if "\n" in answer else stop
+            longest, stop = (
+                max(longest, len(answer.encode(errors="replace"))),
+                "\n\n" if "\n" in answer else stop,
+            )
     lenient = matching.best_of("exact_match_normalized", matching.equal(matching.answer_words))
     # No token is shorter than a byte. The spare ones show whether the model stops after the answer.
     method = Generate((matching.VERBATIM, lenient, matching.F1), longest + len(template.gap) + 2, (stop,))
@@ -157,7 +160,9 @@ def _choice_form(template: Template, data: _Files) -> Form:
         # An empty cell is a choice that this row does not have; a repeated one would tie with itself.
         right, kept = texts[gold], list(dict.fromkeys(filter(None, texts)))
         words = f"{template.own_words(row)} {right}"
-        return multiple_choice(_question(template, row), kept, kept.index(right), gap=template.gap, text=words)
+        return multiple_choice(
+            _question(template, row), kept, kept.index(right), gap=template.gap, text=words
+        )
 
     return Form(item, Choose(), template.description)
 
@@ -176,7 +181,8 @@ def _classes(template: Template, data: _Files) -> list[tuple[str, str]]:
 
 def _only_reading(rows: Iterator[tuple[str, tuple[str, list[tuple[str, str]]]]]) -> Reading:
     """The way of naming the right choice that fits every row, unless two fit and disagree."""
-    fitting, disputes = dict(_READINGS), {}
+    fitting = dict(_READINGS)
+    disputes: dict[tuple[str, str], str] = {}
     for place, (answer, choices) in rows:
         picked = {name: reading(answer, choices) for name, reading in fitting.items()}
         if all(index is None for index in picked.values()):
