@@ -1,5 +1,6 @@
 """Where each tensor of a Hugging Face checkpoint lies in our parameter tree."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -45,7 +46,8 @@ class Slot:
         return np.ascontiguousarray(tensor.T if self.transposed else tensor)
 
 
-def param_shapes(model: ModelSettings) -> dict[str, tuple[int, ...]]:
+@functools.lru_cache(maxsize=16)
+def param_shapes(model: ModelSettings) -> Mapping[str, tuple[int, ...]]:
     leaves = traverse_util.flatten_dict(nn.unbox(abstract_params(model)), sep="/")
     return {path: leaf.shape for path, leaf in leaves.items()}
 

@@ -6,33 +6,19 @@ import numpy as np
 import pytest
 import tokenizers
 from etils import epath
-from flax import traverse_util
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lmscale import files
 from lmscale.data.tokenizer import ByteTokenizer, SentencePieceTokenizer
 from lmscale.errors import UserError
-from lmscale.hub import tensors
 from lmscale.hub.exporting import export_model
 from lmscale.loading import find_model
 from lmscale.models.settings import ModelSettings
-from lmscale.models.weights import Weights
+from tests.tiny_models import random_weights
 
-TINY = {"layers": 2, "width": 32, "heads": 4, "context": 16, "vocab_size": 300}
 LLAMA = {"positions": "rotary", "norm": "rms", "gated": True, "activation": "silu", "bias": False}
 CORPUS = ["the theatre's there,  and then the   other\n\n\taaaa aaa banana né 漢字 <unk> <0x41> 1234 "] * 20
-
-
-def random_weights(kind=ModelSettings, live_vocab=257, **settings):
-    model = kind(**TINY | settings)
-    rng = np.random.default_rng(0)
-    params = {
-        path: rng.normal(path.endswith("scale"), 0.3, shape).astype(np.float32)
-        for path, shape in tensors.param_shapes(model).items()
-    }
-    tree = traverse_util.unflatten_dict(params, sep="/")
-    return Weights(model, tree, live_vocab, "float32", files.fingerprint(settings))
 
 
 @pytest.fixture
