@@ -153,7 +153,7 @@ def _score_forecasts(family: Family) -> Iterator[Plot]:
         draw_band(ax, flops, 100 * law.draws(flops), style.PALETTE[0], linewidth=1.2)
         ax.plot([p.flops for p in law.points], [100 * p.value for p in law.points], "o", **look)
         ax.plot([p.flops for p in held], [100 * p.value for p in held], **look, **style.HELD_OUT)
-        ax.axhline(100 * score.chance, zorder=1, **style.CHANCE)
+        style.draw_chance(ax, 100 * score.chance)
         ax.set_ylim(-2, 102)
         style.log_axis(ax, "x", notation.scientific)
     style.label(axes, style.COMPUTE, "Score (%)")

@@ -21,8 +21,8 @@ DIVERGED: dict[str, Any] = {"marker": "x", "markersize": 6, "mew": 1.5, "linesty
 def against_compute(sweep: Sweep) -> Iterator[Plot]:
     """GPT-3's Figure 3.1."""
     found = {run.name: curve for run in sweep.runs if (curve := curves.training_curve(sweep, run))}
-    ended = [run for run in sweep.finished if run.flops and final_loss(run)]
-    shown = [run for run in sweep.runs if run.name in found or run in ended]
+    ended = {run.name: (run.flops, loss) for run in sweep.finished if run.flops and (loss := final_loss(run))}
+    shown = [run for run in sweep.runs if run.name in found or run.name in ended]
     if not shown:
         return
     groups = families(shown)
@@ -33,8 +33,8 @@ def against_compute(sweep: Sweep) -> Iterator[Plot]:
             if run.name in found:
                 dot = "." if len(found[run.name][0]) == 1 else ""
                 ax.plot(*found[run.name], color=colours(run.size), linewidth=1.2, alpha=0.85, marker=dot)
-            if run in ended:
-                ax.plot(run.flops, final_loss(run), "o", color=colours(run.size), mec="white", ms=7, zorder=3)
+            if run.name in ended:
+                ax.plot(*ended[run.name], "o", color=colours(run.size), mec="white", ms=7, zorder=3)
     for ax in axes:
         style.log_axis(ax, "x", notation.scientific)
         style.log_axis(ax, "y", notation.number)

@@ -34,7 +34,7 @@ def scores_during_training(sweep: Sweep) -> Iterator[Plot]:
     for ax in axes:
         style.log_axis(ax, "x", notation.count)
         if chance is not None:
-            ax.axhline(100 * chance, zorder=1, **style.CHANCE)
+            style.draw_chance(ax, 100 * chance)
     style.label(axes, "Training tokens", scores.mean_label(tasks))
     legend = colours.explain(figure, {run.size for run in groups[name]})
     legend += [] if chance is None else [style.key("chance", **style.CHANCE)]

@@ -134,7 +134,7 @@ GPT3_LOOKS: dict[str, dict[str, Any]] = {
 
 def _draw_chance(ax: Axes, marks: Sequence[Mark]) -> None:
     if (level := scores.chance(marks)) is not None:
-        ax.axhline(level * (100 if marks[0].task.is_fraction else 1), zorder=1, **style.CHANCE)
+        style.draw_chance(ax, level * (100 if marks[0].task.is_fraction else 1))
 
 
 def _draw_gpt3(ax: Axes, tasks: Sequence[Task]) -> bool:

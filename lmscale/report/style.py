@@ -127,6 +127,11 @@ def log_axis(ax: Axes, which: Literal["x", "y"], write: Callable[[float], str]) 
     axis.set_minor_locator(ticker.NullLocator())
 
 
+def draw_chance(ax: Axes, level: float) -> None:
+    ax.axhline(level, zorder=1, **CHANCE)
+    ax.autoscale(axis="y")  # or a level just inside the limits would lie on the axis
+
+
 def key(text: str, **look: Any) -> Line2D:
     """A legend entry."""
     return Line2D([], [], label=textwrap.fill(text, 26, max_lines=3), **look)

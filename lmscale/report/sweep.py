@@ -77,20 +77,19 @@ def sweep_of_table(workdir: epath.Path, experiment: Experiment, table: RunTable)
 def _told_apart_by_data(workdir: epath.Path, runs: list[RunSummary]) -> list[RunSummary]:
     """Runs copied into one folder may differ in data that no sweep names. Their losses are not comparable."""
     paths = {run.name: workdir / run.name / "config.json" for run in runs}
-    data = {
-        name: results.read_versioned(path).get("settings", {}).get("data", {})
-        for name, path in paths.items()
-        if path.exists()
+    corpora = {
+        name: results.read_versioned(path).get("corpus") for name, path in paths.items() if path.exists()
     }
-    keys = sorted({key for own in data.values() for key in own})
-    differing = [key for key in keys if len({repr(own.get(key)) for own in data.values()}) > 1]
 
-    def told_apart(run: RunSummary) -> RunSummary:
-        unnamed = [key for key in differing if not any(n.startswith(f"data.{key}") for n in run.variant)]
-        extra = {f"data.{key}": data.get(run.name, {}).get(key) for key in unnamed}
-        return dataclasses.replace(run, variant={**run.variant, **extra})
+    def swept_data(run: RunSummary) -> str:
+        return repr(sorted(item for item in run.variant.items() if item[0].startswith("data.")))
 
-    return [told_apart(run) for run in runs]
+    groups = group_by((run for run in runs if run.name in corpora), swept_data).values()
+    if all(len({corpora[run.name] for run in same}) == 1 for same in groups):
+        return runs
+    return [
+        dataclasses.replace(run, variant={**run.variant, "corpus": corpora.get(run.name)}) for run in runs
+    ]
 
 
 def _size_from_shape(run: RunSummary) -> RunSummary:

@@ -125,7 +125,7 @@ def _fit(form: Form, points: Sequence[Point], samples: int, spare: int) -> Law:
         return law
 
     random = np.random.default_rng(0)
-    weights = ones
+    weights: np.ndarray = ones
     if len(points) >= RESAMPLE_FROM:
         weights = random.multinomial(len(points), ones / len(points), samples)
     else:

@@ -62,12 +62,12 @@ def envelope(
             for own in lines
         ]
     )
-    winners, optima = np.unique(losses.argmin(0)[np.isfinite(losses).any(0)]), []
-    for small, large in itertools.pairwise(winners):
-        both = np.isfinite(losses[small]) & np.isfinite(losses[large])
-        shared, ahead = grid[both], losses[small, both] < losses[large, both]
-        if ahead.any() and not ahead.all() and shared[ahead].mean() < shared[~ahead].mean():
-            flops = float(np.exp(shared[ahead.sum()]))  # noisy curves cross many times; this is the balance
+    winner, optima = losses.argmin(0), []
+    for small, large in itertools.pairwise(np.unique(winner[np.isfinite(losses).any(0)])):
+        contested = np.isfinite(losses[[small, large]]).all(0) & np.isin(winner, (small, large))
+        wins, by_small = grid[contested], winner[contested] == small
+        if by_small.any() and not by_small.all():
+            flops = float(np.exp(wins[by_small.sum()]))  # noisy curves cross many times; this is the balance
             optima.append(optimum_at(flops, math.sqrt(sizes[small][0].params * sizes[large][0].params), cost))
     return optima
 

@@ -21,6 +21,7 @@ MAX_EPOCHS = 4  # up to here repeated data is nearly as good as fresh (Muennigho
 LEAST_COUNT = 100  # fewer parameters or tokens than this means a column in millions or billions
 DATA_COLUMNS = ("data", "dataset", "dataset_name", "corpus", "tokenizer")
 NO_LOSS = ("", "-", "nan", "inf", "infinity", "na", "n/a", "#n/a", "null", "none", "diverged", "failed")
+SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "average")
 UNITS = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 
 
@@ -81,9 +82,9 @@ def read(path: epath.Path, columns: Columns, where: Sequence[str] = (), drop_hig
     def name(record: Row) -> str:
         return _text(record, header.known.get("name")) or f"line {record.line}"
 
-    failed = {r.line for r in records if fold(_text(r, header.known["loss"])) in NO_LOSS}
-    left_out = [(name(record), "it has no loss") for record in records if record.line in failed]
-    records = [record for record in records if record.line not in failed]
+    reasons = [(record, _why_no_run(record, header)) for record in records]
+    left_out = [(name(record), reason) for record, reason in reasons if reason]
+    records = [record for record, reason in reasons if not reason]
     numbers = {
         role: _numbers(path, records, key, role) for role, key in header.known.items() if role != "name"
     }
@@ -109,7 +110,9 @@ def read(path: epath.Path, columns: Columns, where: Sequence[str] = (), drop_hig
     keys, notes = _separating(
         header, usable, [header.require(name, "columns.group") for name in columns.group]
     )
-    rows = [dataclasses.replace(row, group={k: _text(record, k) for k in keys}) for record, row in usable]
+    rows = [
+        dataclasses.replace(row, group={k: fold(_text(record, k)) for k in keys}) for record, row in usable
+    ]
     flops = f"the column {header.known['flops']!r}" if "flops" in numbers else "6 × parameters × tokens"
     flops += "" if "tokens" in numbers else "; tokens are FLOPs / (6 × parameters)"
     return RunTable(rows, left_out, f"the column {header.known['params']!r}", flops, notes)
@@ -149,6 +152,7 @@ class _Header:
                 f"{path} needs a column of tokens or flops, but has {self.listed}. "
                 'Name yours with --config.columns.tokens="..." or --config.columns.flops="...".'
             )
+        self.labels = (next(iter(first.fields)), self.known.get("name"))
         self.others = [key for key in first.fields if key not in (*self.known.values(), *ignored)]
 
     @property
@@ -164,6 +168,12 @@ class _Header:
 def _text(record: Row, key: str | None) -> str:
     value = record.fields.get(key) if key else None
     return "" if value is None else str(value).strip()
+
+
+def _why_no_run(record: Row, header: _Header) -> str:
+    if any(fold(_text(record, key)).rstrip(":") in SUMMARY_ROWS for key in header.labels):
+        return "it sums up other rows"
+    return "it has no loss" if fold(_text(record, header.known["loss"])) in NO_LOSS else ""
 
 
 def _numbers(path: epath.Path, records: Sequence[Row], key: str, role: str) -> list[float]:
@@ -203,7 +213,7 @@ def _separating(
     """
     found, unused = [], []
     for key in header.others:
-        values = [_text(record, key) for record, _ in usable]
+        values = [fold(_text(record, key)) for record, _ in usable]
         if key in chosen or "seed" in fold(key) or len(set(values)) == 1:
             continue
         runs = [(row.params, row.tokens, *(_text(record, k) for k in chosen)) for record, row in usable]

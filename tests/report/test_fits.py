@@ -37,9 +37,8 @@ def test_runs_on_other_data_share_no_law_although_no_sweep_says_so(workdir):
     for source, exponent in {"web": 0.1, "code": 0.2}.items():
         add_ladder(workdir, source, exponent)
         for n in SIZES:
-            config = {"settings": {"data": {"source": source, "tokenizer": "bytes"}}}
-            results.write_versioned(workdir.path / f"{source}{n}" / "config.json", config)
-    assert exponents(fits_of(workdir)) == pytest.approx({"data.source = web": 0.1, "data.source = code": 0.2})
+            results.write_versioned(workdir.path / f"{source}{n}" / "config.json", {"corpus": source})
+    assert exponents(fits_of(workdir)) == pytest.approx({"corpus = web": 0.1, "corpus = code": 0.2})
 
 
 def test_lengths_seeds_and_widths_are_pooled(workdir):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 
+from lmscale.scaling import optimum
 from lmscale.scaling.analysis import analyse
 from lmscale.scaling.points import Point
 
@@ -77,3 +78,12 @@ def test_the_allocation_spends_the_budget_in_the_runs_own_flops():
     truth = scipy.optimize.minimize_scalar(lambda x: run(np.exp(x), 1e21, cost).value, (18, 24))
     assert answer.params.value == pytest.approx(np.exp(truth.x), rel=0.01)
     assert cost(answer.params.value) * answer.tokens.value == pytest.approx(1e21, rel=0.01)
+
+
+def test_the_envelope_of_many_close_and_noisy_sizes_follows_the_frontier():
+    random = np.random.default_rng(0)
+    pairs = zip(10 ** random.uniform(7, 10, 3000), 10 ** random.uniform(9, 12, 3000), strict=True)
+    points = [Point("", n, d, 6 * n * d, loss(n, d) * random.lognormal(0, 0.005)) for n, d in pairs]
+    optima = optimum.envelope(points, {}, optimum.FlopsPerToken(points))
+    slope, _ = np.polyfit(*np.log([(point.flops, point.params) for point in optima]).T, 1)
+    assert slope == pytest.approx(0.28 / 0.62, abs=0.07)

@@ -27,6 +27,7 @@ def numbers(table):
         "\ufeffMy runs;;\r\n\r\nParams;TOKENS;Loss \r\n"
         "125.000.000;2,5E+09;3,25\r\n;;\r\n1.300.000.000;2,6E+10;2,75",
         'loss,tokens,params\n3.25,"2,500,000,000","125,000,000"\n2.75,"26,000,000,000","1,300,000,000"\n',
+        "run,params,tokens,loss\na,125e6,2.5e9,3.25\nb,1.3e9,26e9,2.75\nTotal,1425e6,28.5e9,6\n",
         "params\ttokens\tloss\n125M\t2.5B\t3.25\n1.3 b\t0.026T\t2.75\n",
     ],
 )
