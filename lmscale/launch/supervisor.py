@@ -72,7 +72,7 @@ class Supervisor:
             try:
                 for index in new:
                     if not self._interrupts.count:
-                        self._create(index)
+                        self._backend.create(index, self._new_attempt(index), self._record.digest)
                 self._watches = {index: _Watch(attempt) for index, attempt in self._record.attempts.items()}
                 if not self._interrupts.count and not self._follow():
                     log.error(
@@ -91,14 +91,15 @@ class Supervisor:
         self._record.save(self._backend)
         return next((code for _, code in sorted(self._codes.items()) if code), reports.FINISHED)
 
-    def _create(self, index: int) -> None:
+    def _new_attempt(self, index: int) -> str:
+        """Comes before the request, since one that seems to fail may have got through."""
         attempt = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-slice{index}-{uuid.uuid4().hex[:6]}"
         # A bucket has no empty folders, and gcloud cannot copy one that is missing.
         self._backend.write(f"{attempt}/name", self._backend.name(index))
         self._record.attempts[index] = attempt
         self._record.save(self._backend)
-        self._watches[index] = _Watch(attempt)  # first: a request that seems to fail may have got through
-        self._backend.create(index, attempt, self._record.digest)
+        self._watches[index] = _Watch(attempt)
+        return attempt
 
     def _follow(self) -> bool:
         """Returns False on losing touch, which is no reason to end a job that looks after itself."""
@@ -191,12 +192,14 @@ class Supervisor:
         return count <= budget
 
     def _restart(self, index: int) -> bool:
+        ended, attempt = self._watches[index].attempt, ""
         for _ in self._interrupts.polls(CREATE_SECONDS):
             try:
-                if self._backend.read(f"{self._watches[index].attempt}/stop"):
+                attempt = attempt or self._new_attempt(index)
+                if any(self._backend.read(f"{each}/stop") for each in (ended, attempt)):
                     break  # --stop came while there was no slice for it to find
                 if index not in self._backend.resources():
-                    self._create(index)
+                    self._backend.create(index, attempt, self._record.digest)
                 return True
             except ToolError as error:
                 log.warning("slice %d could not be created: %s", index, error)

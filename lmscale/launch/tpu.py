@@ -116,7 +116,7 @@ class Tpu(Backend):
 
     def ship(self, digest: str) -> None:
         archive = self._scratch / "bundle.tar.gz"
-        with tarfile.open(archive, "w:gz", dereference=True) as tar:
+        with tarfile.open(archive, "w:gz", compresslevel=1, dereference=True) as tar:
             for name, path in self._files.items():
                 tar.add(path, name)
         run_tool(_copy_command(str(archive), self._bundle_url(digest)), timeout=None)

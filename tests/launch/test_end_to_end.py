@@ -19,6 +19,7 @@ def test_the_command_line_trains_a_model_on_a_stand_in_slice(tpu):
     terminal = tpu.terminal(
         *("--config=gpt3_family.py:tiny", "--config.train.steps=4", "--workdir=gs://bucket/sweep"),
         *("--launch=tpu", "--target=v5e-1", "--project=lab", "--zone=us-east5-a"),
+        *("--config.eval.tasks=", "--config.train.validation_tokens=2048"),
         answer="y\n",
     )
     assert (terminal.wait(), tpu.resources) == (0, {})

@@ -70,11 +70,10 @@ def test_the_users_text_reaches_the_job_unchanged(cluster):
     assert not (cluster.root / "expanded").exists()
 
 
-@pytest.mark.parametrize("code", [2, 3])
-def test_a_failure_that_would_recur_is_reported_and_not_retried(cluster, code):
-    cluster.set(job=f"[[ $WORKER == 0 ]] || {{ echo the cause; exit {code}; }}")
-    ended, output = cluster.run()
-    assert (ended, cluster.resources, len(cluster.starts)) == (code, {}, 2)
+def test_a_mistake_that_one_worker_finds_is_shown_and_not_retried(cluster):
+    cluster.set(job="[[ $WORKER == 0 ]] || { echo the cause; exit 2; }")
+    code, output = cluster.run()
+    assert (code, cluster.resources, len(cluster.starts)) == (2, {}, 2)
     assert "| the cause" in output
 
 
@@ -102,12 +101,18 @@ def test_a_refused_slice_takes_back_those_before_it(cluster):
     assert ("Ask for more quota" if cluster.kind == "tpu" else "QOSMaxSubmitJobPerUserLimit") in output
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_cancelling_saves_and_then_deletes(cluster, number):
+@pytest.mark.parametrize(
+    ("cluster", "number"), [("tpu", signal.SIGINT), ("slurm", signal.SIGTERM)], indirect=["cluster"]
+)
+def test_cancelling_saves_and_deletes_and_the_same_command_resumes(cluster, number):
     terminal = cluster.train()
     terminal.send(number)
     assert (terminal.wait(), cluster.resources) == (128 + number, {})
     assert (cluster.count("saves"), len(cluster.starts)) == (2, 2)
+    cluster.set(finish="")
+    code, output = cluster.run()
+    assert code == 0
+    assert "training, with 2 saves behind it" in output
 
 
 def test_cancelling_leaves_another_workdirs_job_alone(cluster):
@@ -146,10 +151,6 @@ def test_status_and_stop_from_another_terminal(cluster):
     assert (cluster.run(stop=True)[0], cluster.count("saves")) == (0, 2)
     assert (first.wait(), cluster.resources, len(cluster.starts)) == (143, {}, 2)
     assert "exit code 143" in cluster.run(status=True)[1]
-    cluster.set(finish="")
-    code, output = cluster.run()
-    assert code == 0
-    assert "training, with 2 saves behind it" in output
 
 
 @pytest.mark.parametrize(

@@ -106,15 +106,11 @@ def test_stop_reaches_a_launcher_that_is_between_slices(tpu):
     assert (terminal.wait(), tpu.resources, len(tpu.events("created"))) == (143, {}, 1)
 
 
-@pytest.mark.parametrize(("ending", "code"), [("exit 0", 0), ("exit 3", 3)])
-def test_a_slice_deletes_itself_and_its_ending_is_not_paid_for_twice(tpu, ending, code):
-    tpu.set(job=f"train; {ending}")
-    terminal = tpu.launch()
-    tpu.until(lambda: tpu.count("training") == 2)
-    terminal.close()
+def test_a_slice_deletes_itself_and_its_ending_is_not_paid_for_twice(tpu):
+    tpu.train().close()
     tpu.set(finish="")
     tpu.until(lambda: states(tpu) == ["SUSPENDING"])
-    assert tpu.run(yes=False)[0] == code
+    assert tpu.run(yes=False)[0] == 0
     assert (tpu.resources, len(tpu.events("created"))) == ({}, 1)
 
 

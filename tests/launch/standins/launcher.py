@@ -13,11 +13,11 @@ from lmscale.launch import cleanup, launcher, supervisor, tpu
 if sys.argv[1].startswith("--"):
     from lmscale import cli
 
-    cleanup.POLL_SECONDS = tpu.WORKER_POLL_SECONDS = 1
+    cleanup.POLL_SECONDS = tpu.WORKER_POLL_SECONDS = 3
     cli.main()
 
 kind, job, settings, timings = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
-cleanup.POLL_SECONDS = tpu.WORKER_POLL_SECONDS = 0.2
+cleanup.POLL_SECONDS = tpu.WORKER_POLL_SECONDS = 0.3
 for name, seconds in timings.items():
     setattr(next(module for module in (cleanup, supervisor, tpu) if hasattr(module, name)), name, seconds)
 sys.executable = f"{os.environ['STANDINS']}/job"
