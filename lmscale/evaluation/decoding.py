@@ -21,8 +21,9 @@ from lmscale.models.cache import DecodingCache
 from lmscale.parallel import hosts
 from lmscale.parallel.sharding import constrain
 
-# What a lane may hold for each of its `batch_tokens`: keys and values of this many tokens, in this many bytes.
-POOL_TOKENS, POOL_BYTES = 8, 2**19
+MOST_SEQUENCES = 256  # per lane
+# For each sequence of its widest batch, a lane may hold the keys of this many tokens, in this many bytes.
+POOL_TOKENS, POOL_BYTES = 128, 2**23
 
 
 class Plan(NamedTuple):
@@ -91,11 +92,12 @@ def _plan(network: Network, added: Sequence[np.ndarray], longest: int, beams: in
     model = network.model
     token_bytes = 2 * model.layers * model.num_kv_heads * model.head_dim
     token_bytes *= jnp.dtype(network.execution.precision).itemsize / network.mesh.shape.get("tensor", 1)
-    room = int(network.batch_tokens * min(POOL_TOKENS, POOL_BYTES / token_bytes))
-    most = max(1, network.batch_tokens // 16 // beams)
+    sequences = min(MOST_SEQUENCES, max(1, network.batch_tokens // 4))
+    room = int(sequences * min(POOL_TOKENS, POOL_BYTES / token_bytes))
+    most = max(1, sequences // beams)
     fewest = max(1, most // 8)
     if network.is_small:
-        prompts, nodes, steps = max(1, most // 2), 2 * network.batch_tokens, width
+        prompts, nodes, steps = max(1, most // 2), max(room // 8, model.context), width
     else:
         waiting = max(map(len, added))
         typical = max(1, int(np.concatenate([lane[1:] if len(lane) > 1 else lane for lane in added]).mean()))
@@ -178,8 +180,8 @@ def _loop(
             DecodingCache(*layer, by_lane(seen), carry.step) for layer in zip(pool, carry.own, strict=True)
         ]
         hidden, caches = network(carry.last.reshape(lanes, -1), positions.reshape(lanes, -1), caches)
-        # The table has a column for each token that the tokenizer can write.
-        logits = network.logits(hidden).reshape(prompts, beams, -1)[..., : rules.stop_table.shape[1]]
+        logits = network.logits(hidden).reshape(prompts, beams, -1)
+        logits = jnp.where(jnp.arange(logits.shape[-1]) < rules.writable, logits, -jnp.inf)
         after, parents = strategy.advance(before, logits, rules)
 
         def unless_done(old: Array, new: Array) -> Array:
@@ -197,8 +199,9 @@ def _loop(
     def unfinished(carry: _Carry) -> Any:
         return (carry.step < steps) & ((~carry.search.done).sum() > pause_at) & carry.finite
 
-    empty = jnp.zeros((lanes, prompts // lanes, kv_heads, steps * beams, dim), pool[0][0].dtype)
-    empty = constrain(empty, "batch", None, "heads", None, None)
-    start = _Carry(jnp.int32(0), search, last, seen, [(empty, empty)] * len(pool), jnp.bool_(True))
+    values = jnp.zeros((lanes, kv_heads, prompts // lanes, steps * beams, dim), pool[0][0].dtype)
+    values = constrain(values, "batch", "heads", None, None, None)
+    own = [(values.swapaxes(3, 4), values)] * len(pool)
+    start = _Carry(jnp.int32(0), search, last, seen, own, jnp.bool_(True))
     end = jax.lax.while_loop(unfinished, step, start)
     return replicated((end.search, end.finite))

@@ -65,7 +65,7 @@ class Model:
         if mesh is None:
             mesh = Mesh(np.array(jax.local_devices()[:1]).reshape(1, 1, 1), MESH_AXES)
         on_cpu = mesh.devices.flat[0].platform == "cpu"
-        self._network = Network.place(weights, mesh, batch_tokens or (1024 if on_cpu else 4096))
+        self._network = Network.place(weights, mesh, batch_tokens or (256 if on_cpu else 4096))
 
     @property
     def fingerprint(self) -> str:

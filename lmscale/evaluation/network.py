@@ -15,14 +15,14 @@ from jaxtyping import Array
 from lmscale.errors import UserError
 from lmscale.models import transformer
 from lmscale.models.cache import TREE_BLOCK, PathCache
-from lmscale.models.settings import Execution, ModelSettings
+from lmscale.models.settings import VOCAB_MULTIPLE, Execution, ModelSettings
 from lmscale.models.transformer import Params, Transformer
 from lmscale.models.weights import Weights
 from lmscale.parallel import hosts
 from lmscale.parallel.sharding import RULES, constrain, partition_spec, shardings_of
 
-# A context this short is not worth compiling more than one cache size for.
-SHORT_CONTEXT = 128
+FEWEST_SLOTS = 128
+SHORT_ROW = 256
 SMALL_MODEL = 2**19  # layers × width²: about six million parameters
 
 Pair = tuple[Array, Array]  # one layer's keys and values
@@ -77,9 +77,9 @@ class Network:
 
     def row_length(self, nodes: int) -> int:
         """How many tree nodes to run at once when `nodes` are waiting. There are at most two answers."""
-        few = nodes <= self.batch_tokens // 2 and not self.is_small
-        block = min(TREE_BLOCK, self.batch_tokens)
-        return max(1, self.batch_tokens // (4 if few else 1) // block) * block
+        few = nodes <= self.batch_tokens // 4 and not self.is_small
+        length = min(self.batch_tokens, SHORT_ROW) if few else self.batch_tokens
+        return length - length % min(TREE_BLOCK, length)
 
     def run_row(self, tokens: np.ndarray, positions: np.ndarray, path: list[Pair]) -> "Row":
         """Each lane's next nodes of a prefix tree, given the path to them."""
@@ -91,9 +91,9 @@ class Network:
         return constrain(flat.reshape(*hidden.shape[:-1], -1), "batch", None, "vocab")
 
     def slots_for(self, tokens: int) -> int:
-        """Cache sizes are rounded up, so that few are compiled."""
+        """A path that reaches past `tokens`. Its size is rounded up, so that few are compiled."""
         context = self.model.context
-        return context if context <= SHORT_CONTEXT else min(context, power_of_two(max(tokens, 32)))
+        return context if self.is_small else min(context, power_of_two(max(tokens + 1, FEWEST_SLOTS)))
 
     def empty_path(self, slots: int) -> list[Pair]:
         shape = (self.lanes, self.model.num_kv_heads, slots, self.model.head_dim)
@@ -117,6 +117,14 @@ def padded(rows: Sequence[np.ndarray | list[int]], length: int, fill: int = 0) -
     for index, row in enumerate(rows):
         table[index, : len(row)] = row
     return table
+
+
+def first_choice(logits: Array) -> Array:
+    """`argmax` over the padded vocabulary. Finding the best tile first is several times faster on a CPU."""
+    tiles = logits.reshape(*logits.shape[:-1], -1, VOCAB_MULTIPLE)
+    best = tiles.max(-1).argmax(-1)
+    within = jnp.take_along_axis(tiles, best[..., None, None], axis=-2)[..., 0, :]
+    return best * VOCAB_MULTIPLE + within.argmax(-1)
 
 
 def replicated(tree: Any) -> Any:

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from lmscale.evaluation.network import Network, NonFiniteError, padded, replicated
+from lmscale.evaluation.network import Network, NonFiniteError, first_choice, padded, replicated
 from lmscale.evaluation.prefix_tree import Lane
 from lmscale.models.cache import TREE_BLOCK
 
-# The output layer waits for this many rows, so that it runs full even when few nodes are scored.
-ROWS_PER_GROUP = 8
+# The output layer waits for this many nodes, so that it runs full even when few of them are scored.
+NODES_PER_GROUP = 8192
 
 Pending = tuple[Sequence[slice], tuple[Array, Array]]  # each lane's predictions, and their results
 
@@ -50,14 +50,15 @@ def _start_groups(network: Network, lanes: Sequence[Lane]) -> Iterator[list[Pend
     tokens = padded([lane.tokens for lane in lanes], size)
     positions = padded([lane.positions for lane in lanes], size)
     path = network.empty_path(network.slots_for(int(positions[:, :: min(TREE_BLOCK, length)].max())))
-    for start in range(0, size, ROWS_PER_GROUP * length):
+    group = min(32, max(4, NODES_PER_GROUP // length))
+    for start in range(0, size, group * length):
         rows = []
-        for first in range(start, min(size, start + ROWS_PER_GROUP * length), length):
+        for first in range(start, min(size, start + group * length), length):
             nodes = slice(first, first + length)
             hidden, path, _ = network.run_row(tokens[:, nodes], positions[:, nodes], path)
             rows.append(hidden)
-        hidden = _join(rows + rows[-1:] * (ROWS_PER_GROUP - len(rows)))
-        yield list(_start_predictions(network, lanes, hidden, start, max(length // 4, 1)))
+        hidden = _join(rows + rows[-1:] * (group - len(rows)))
+        yield list(_start_predictions(network, lanes, hidden, start, max(length // 2, 1)))
 
 
 def _start_predictions(
@@ -93,6 +94,6 @@ def _predict(
 
     def lane(logits: Array, sources: Array, targets: Array) -> tuple[Array, Array]:
         logprobs = logits[sources, targets] - jax.nn.logsumexp(logits, axis=-1)[sources]
-        return logprobs, logits.argmax(-1)[sources] == targets
+        return logprobs, first_choice(logits)[sources] == targets
 
     return replicated(jax.vmap(lane)(logits, sources, targets))

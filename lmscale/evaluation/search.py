@@ -14,7 +14,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from lmscale.errors import UserError
-from lmscale.evaluation.network import power_of_two
+from lmscale.evaluation.network import first_choice, power_of_two
 from lmscale.evaluation.stops import STOPPED
 
 MOST_BEAMS = 256
@@ -28,6 +28,11 @@ class Rules(NamedTuple):
 
     stop_table: Any
     max_tokens: Any
+
+    @property
+    def writable(self) -> int:
+        """How many tokens the tokenizer has. A model may have more rows, which must never be chosen."""
+        return self.stop_table.shape[1]
 
 
 class Search(NamedTuple):
@@ -68,7 +73,7 @@ class Search(NamedTuple):
 @struct.dataclass
 class Greedy:
     def choose(self, logits: Float[Array, "prompts vocab"], search: Search) -> Array:
-        return logits.argmax(-1)
+        return first_choice(logits)
 
     def advance(self, search: Search, logits: Logits, rules: Rules) -> tuple[Search, Parents]:
         chosen = self.choose(logits[:, 0], search)[:, None]
@@ -125,6 +130,7 @@ class Beams:
     length_penalty: float
 
     def advance(self, search: Search, logits: Logits, rules: Rules) -> tuple[Search, Parents]:
+        logits = logits[..., : rules.writable]
         prompts, beams, vocab = logits.shape
         length = search.length + 1
         totals = (search.logprobs[..., None] + jax.nn.log_softmax(logits)).reshape(prompts, -1)

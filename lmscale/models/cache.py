@@ -1,7 +1,7 @@
 """Keys and values kept between calls: along a path of a prefix tree for scoring, in slots for decoding."""
 
-from collections.abc import Sequence
-from typing import Self
+import functools
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ TREE_BLOCK = 64
 
 Stored = Float[Array, "rows kv_heads slots dim"]
 
+_product = functools.partial(jnp.einsum, preferred_element_type="float32")
+
 
 @struct.dataclass
 class PathCache:
@@ -22,7 +24,8 @@ class PathCache:
 
     A node's position is its depth, and positions alone give the tree: a node's ancestor at position p is
     the latest node before it with that position. So all that a row needs from earlier rows is the latest
-    key and value at each position, and that is what slot p holds.
+    key and value at each position, and that is what slot p holds. A node at position `slots` is
+    padding: it leaves the path alone.
     """
 
     keys: Stored
@@ -31,25 +34,37 @@ class PathCache:
 
     def attend(self, query: Array, key: Array, value: Array, visibility: Visibility) -> tuple[Array, Self]:
         assert visibility.positions is not None
-        rows, length = query.shape[:2]
+        rows, length, kv_heads, dim = key.shape
         slots, block = self.keys.shape[2], min(TREE_BLOCK, length)
         positions = visibility.positions.reshape(rows, -1, block)
         paths = _paths(positions, slots)
-        own = jnp.broadcast_to(slots + jnp.arange(length).reshape(-1, block), positions.shape)
-        seen = jnp.concatenate([paths[:, :-1], own], axis=-1)
-
+        # A block's node descends from the path as far down as the shallowest node up to it.
+        reach = jax.lax.cummin(positions, axis=2)[..., None]
         row = key.swapaxes(1, 2), value.swapaxes(1, 2)
-        keys = jnp.concatenate([self.keys, row[0]], axis=2)
-        values = jnp.concatenate([self.values, row[1]], axis=2)
-        take = jax.vmap(lambda stored, index: jnp.take(stored, index, axis=1, mode="clip"))
-        query = query.reshape(rows, -1, block, key.shape[2], query.shape[2] // key.shape[2], key.shape[3])
-        scores = jnp.einsum("rbqhgd,rhbkd->rhbgqk", query, take(keys, seen), preferred_element_type="float32")
-        allowed = _ancestors(positions, slots, visibility.window)[:, None, :, None]
-        (weights,), total = _exponentiate([jnp.where(allowed, scores, -1e30)], value.dtype)
-        mixed = jnp.einsum("rhbgqk,rhbkd->rhbgqd", weights, take(values, seen)) / total
-        mixed = mixed.transpose(0, 2, 4, 1, 3, 5).reshape(rows, length, -1, key.shape[3])
-        kept = type(self)(take(keys, paths[:, -1]), take(values, paths[:, -1]), row)
-        return mixed.astype(value.dtype), kept
+        stored = [jnp.concatenate(parts, axis=2) for parts in zip((self.keys, self.values), row, strict=True)]
+        grouped = query.reshape(rows, -1, block, kv_heads, query.shape[2] // kv_heads, dim)
+        grouped = grouped.transpose(0, 3, 1, 4, 2, 5)
+
+        def over(keys: Array, values: Array, key_positions: Array, allowed: Array) -> _Partial:
+            if visibility.window:
+                allowed &= positions[..., None] - key_positions < visibility.window
+            scores = _product("rhbgqd,rhbkd->rhbgqk", grouped, keys)
+            return _Partial.of(scores, allowed[:, None, :, None], "rhbgqk,rhbkd->rhbgqd", values)
+
+        # The path is read in pieces, only as deep as this row needs, so one program serves every depth.
+        piece = min(slots, max(block, length // 4))
+
+        def add_piece(index: Array, partial: _Partial) -> _Partial:
+            depths = index * piece + jnp.arange(piece)
+            nodes = jnp.take(paths[:, :-1], depths, axis=2, mode="clip")
+            return partial.merge(over(*(_take(part, nodes) for part in stored), depths, depths < reach))
+
+        own = (part.reshape(rows, kv_heads, -1, block, dim) for part in row)
+        partial = over(*own, positions[:, :, None], _ancestors(positions))
+        deepest = jnp.where(reach < slots, reach, 0).max()
+        partial = jax.lax.fori_loop(0, -(-deepest // piece), add_piece, partial)
+        mixed = partial.result().transpose(0, 2, 4, 1, 3, 5).reshape(query.shape).astype(value.dtype)
+        return mixed, type(self)(_take(stored[0], paths[:, -1]), _take(stored[1], paths[:, -1]), row)
 
 
 @struct.dataclass
@@ -61,34 +76,66 @@ class DecodingCache:
     """
 
     pool: tuple[Stored, Stored]
-    own: tuple[Float[Array, "rows prompts kv_heads slots dim"], ...]
+    # Laid out as the two products read them, or XLA would transpose them at every step.
+    own: tuple[
+        Float[Array, "rows kv_heads prompts dim slots"], Float[Array, "rows kv_heads prompts slots dim"]
+    ]
     seen: Int[Array, "rows prompts beams pool+slots"]  # each key's position; -1 if it is hidden
     step: Int[Array, ""]
 
     def attend(self, query: Array, key: Array, value: Array, visibility: Visibility) -> tuple[Array, Self]:
         assert visibility.positions is not None
         leading, (kv_heads, dim) = self.seen.shape[:3], key.shape[2:]
-        own = tuple(
-            jax.lax.dynamic_update_slice_in_dim(
-                stored, new.reshape(*leading, kv_heads, dim).swapaxes(2, 3), self.step * leading[2], axis=3
-            )
-            for stored, new in zip(self.own, (key, value), strict=True)
+        key, value = (jnp.moveaxis(new.reshape(*leading, kv_heads, dim), 3, 1) for new in (key, value))
+        own = (
+            jax.lax.dynamic_update_slice_in_dim(self.own[0], key.swapaxes(3, 4), self.step * leading[2], 4),
+            jax.lax.dynamic_update_slice_in_dim(self.own[1], value, self.step * leading[2], 3),
         )
         oldest = visibility.positions.reshape(*leading, 1) - visibility.window + 1 if visibility.window else 0
         allowed = (self.seen >= jnp.maximum(oldest, 0))[:, None, :, :, None]
-        grouped = query.reshape(*leading, kv_heads, -1, dim)
-        scores = (
-            jnp.einsum("rpbhgd,rhkd->rhpbgk", grouped, self.pool[0], preferred_element_type="float32"),
-            jnp.einsum("rpbhgd,rphkd->rhpbgk", grouped, own[0], preferred_element_type="float32"),
-        )
-        masks = jnp.split(allowed, [self.pool[0].shape[2]], axis=-1)
-        weights, total = _exponentiate(
-            [jnp.where(mask, part, -1e30) for mask, part in zip(masks, scores, strict=True)], value.dtype
-        )
-        mixed = jnp.einsum("rhpbgk,rhkd->rhpbgd", weights[0], self.pool[1], preferred_element_type="float32")
-        mixed += jnp.einsum("rhpbgk,rphkd->rhpbgd", weights[1], own[1], preferred_element_type="float32")
-        mixed = jnp.moveaxis(mixed / total, 1, 3).reshape(query.shape).astype(value.dtype)
+        in_pool, in_own = jnp.split(allowed, [self.pool[0].shape[2]], axis=-1)
+        grouped = jnp.moveaxis(query.reshape(*leading, kv_heads, -1, dim), 3, 1)
+        scores = _product("rhpbgd,rhkd->rhpbgk", grouped, self.pool[0])
+        partial = _Partial.of(scores, in_pool, "rhpbgk,rhkd->rhpbgd", self.pool[1])
+        scores = _product("rhpbgd,rhpdk->rhpbgk", grouped, own[0])
+        mixed = partial.merge(_Partial.of(scores, in_own, "rhpbgk,rhpkd->rhpbgd", own[1])).result()
+        mixed = jnp.moveaxis(mixed, 1, 3).reshape(query.shape).astype(value.dtype)
         return mixed, type(self)(self.pool, own, self.seen, self.step)
+
+
+class _Partial(NamedTuple):
+    """Attention over some of the keys, before it is divided by the softmax's total."""
+
+    peak: Array
+    total: Array
+    mixed: Array
+
+    @classmethod
+    def of(cls, scores: Array, allowed: Array, mixing: str, values: Array) -> "_Partial":
+        # Finite, so that a part in which a query sees nothing gets no weight when merged, and is not NaN.
+        scores = jnp.where(allowed, scores, -1e30)
+        peak = scores.max(-1, keepdims=True)
+        weights = jnp.exp(scores - peak)
+        mixed = _product(mixing, weights.astype(values.dtype), values)
+        return cls(peak, weights.sum(-1, keepdims=True), mixed)
+
+    def merge(self, other: "_Partial") -> "_Partial":
+        peak = jnp.maximum(self.peak, other.peak)
+        own, others = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
+        return _Partial(
+            peak, own * self.total + others * other.total, own * self.mixed + others * other.mixed
+        )
+
+    def result(self) -> Array:
+        return self.mixed / self.total
+
+
+def _take(stored: Stored, slots: Int[Array, "rows ..."]) -> Float[Array, "rows kv_heads ... dim"]:
+    # With one index per head, XLA writes the result in place instead of transposing it afterwards.
+    per_head = jnp.broadcast_to(slots[:, None], (*stored.shape[:2], *slots.shape[1:]))
+    return jax.vmap(jax.vmap(lambda head, index: jnp.take(head, index, axis=0, mode="clip")))(
+        stored, per_head
+    )
 
 
 def _paths(positions: Int[Array, "rows blocks block"], slots: int) -> Int[Array, "rows blocks+1 slots"]:
@@ -100,22 +147,9 @@ def _paths(positions: Int[Array, "rows blocks block"], slots: int) -> Int[Array,
     return jax.lax.cummax(jnp.concatenate([stored, latest], axis=1), axis=1)
 
 
-def _ancestors(
-    positions: Int[Array, "... block"], slots: int, window: int | None
-) -> Bool[Array, "... block slots+block"]:
-    """A key is visible from itself until the next node that is no deeper than it."""
+def _ancestors(positions: Int[Array, "... block"]) -> Bool[Array, "... block block"]:
+    """Within a block, a key is visible from itself until the next node that is no deeper than it."""
     block = positions.shape[-1]
-    path = jnp.broadcast_to(jnp.arange(slots), (*positions.shape[:-1], slots))
-    distance = positions[..., None] - jnp.concatenate([path, positions], axis=-1)[..., None, :]
-    query, key = jnp.arange(block)[:, None], jnp.arange(-slots, block)
-    hidden_from = jnp.where((query > key) & (distance <= 0), query, block).min(axis=-2, keepdims=True)
-    allowed = (key <= query) & (query < hidden_from)
-    return allowed & (distance < window) if window else allowed
-
-
-def _exponentiate(scores: Sequence[Array], dtype: jnp.dtype) -> tuple[list[Array], Array]:
-    """One softmax over several sets of keys. Dividing by the total is left until there are fewer numbers."""
-    peak = jnp.stack([part.max(-1, keepdims=True) for part in scores]).max(0)
-    weights = [jnp.exp(part - peak) for part in scores]
-    total = jnp.stack([part.sum(-1, keepdims=True) for part in weights]).sum(0)
-    return [part.astype(dtype) for part in weights], total
+    query, key = jnp.arange(block)[:, None], jnp.arange(block)
+    closes = (query > key) & (positions[..., None] <= positions[..., None, :])
+    return (key <= query) & (query < jnp.where(closes, query, block).min(axis=-2, keepdims=True))

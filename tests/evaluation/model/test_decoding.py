@@ -64,7 +64,7 @@ def test_a_long_prefix_is_computed_once_for_all_batches(make_plain, monkeypatch)
     monkeypatch.setattr(Network, "run_row", counting)
     prompts = ["abc" * 60 + letter + "?" for letter in "abcdefghijklmnopqrst"]
     assert plain.model().generate(prompts, 3) == [plain.greedy(prompt, 3) for prompt in prompts]
-    assert len(computed) > 4 and sum(computed) == 180 + 20
+    assert len(computed) > 2 and sum(computed) == 180 + 20
 
 
 def test_a_stop_string_ends_its_own_row_and_is_ignored_in_the_prompt(plain, texts):
