@@ -65,6 +65,10 @@ def _against_setting(sweep: Sweep, setting: str, groups: dict[str, list[RunSumma
     is_numeric = all(map(is_number, values))
     levels = sorted(set(values)) if is_numeric else sorted(set(map(str, values)))
 
+    # Another corpus brings another tokenizer, and losses per token cannot be compared across those.
+    per_byte = setting.startswith(("data.", "corpus"))
+    metric = "val_bits_per_byte" if per_byte else "val_loss"
+
     def place(run: RunSummary) -> float:
         return run.variant[setting] if is_numeric else levels.index(str(run.variant[setting]))
 
@@ -72,30 +76,33 @@ def _against_setting(sweep: Sweep, setting: str, groups: dict[str, list[RunSumma
     colours = style.SizeColours(sweep.sizes)
     for ax, group in zip(axes, groups.values(), strict=False):
         for row, (size, line) in enumerate(group_by(group, lambda run: run.size).items()):
-            _draw_line(ax, dict(sorted(group_by(line, place).items())), colours(size), row)
+            _draw_line(ax, dict(sorted(group_by(line, place).items())), metric, colours(size), row)
     for ax in axes:
         style.log_axis(ax, "y", notation.number)
         _setting_axis(ax, levels, is_numeric)
-    style.label(axes, setting, style.LOSS)
+    style.label(axes, setting, "Validation loss (bits per byte)" if per_byte else style.LOSS)
     legend = colours.explain(figure, {run.size for run in runs})
     legend.append(style.key("lowest loss", color=style.INK, **BEST))
+    caption = "Final validation loss, a line per size."
+    caption += " Each run is validated on the text that its own settings give." if per_byte else ""
     if any(run.status == "diverged" for run in runs):
         legend.append(style.key("diverged", color=style.INK, **DIVERGED))
-    caption = "Final validation loss, a line per size."
+        caption += " Diverged runs are marked along the top; they have no loss."
     if len({run.seed for run in runs}) > 1:
         caption += " Bars: one standard error over seeds. A value at which any seed diverged has no point."
     name = "loss_vs_" + re.sub(r"\W", "_", setting)
     return style.finish(figure, legend, name, f"Loss against {setting}", caption)
 
 
-def _draw_line(ax: Axes, seeds_at: dict[float, list[RunSummary]], colour: Any, row: int) -> None:
+def _draw_line(ax: Axes, seeds_at: dict[float, list[RunSummary]], metric: str, colour: Any, row: int) -> None:
     means, errors = {}, []
     for x, seeds in seeds_at.items():
         if any(run.status == "diverged" for run in seeds):  # the survivors alone would flatter this value
             top = ax.get_xaxis_transform()
             ax.plot(x, 1 - 0.03 * (row % 8), color=colour, transform=top, clip_on=False, **DIVERGED)
             continue
-        losses = [final_loss(run) or math.nan for run in seeds]
+        if not (losses := [loss for run in seeds if (loss := final_loss(run, metric))]):
+            continue
         means[x] = statistics.fmean(losses)
         errors.append(statistics.stdev(losses) / math.sqrt(len(losses)) if len(losses) > 1 else 0)
     if means:

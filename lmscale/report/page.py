@@ -48,12 +48,6 @@ def render(sweep: Sweep, fits: Fits, measured: Sequence[Plot], fitted: Sequence[
         waiting=[name for name in sweep.experiment.runs if name not in started],
         synthetic=sorted({score.task for run in sweep.runs for score in run.scores if score.synthetic}),
         score_tables=_score_tables(sweep),
-        bits_per_byte={
-            run.name: score.value
-            for run in sweep.runs
-            for score in run.scores
-            if score.metric == "val_bits_per_byte"
-        },
         examples=examples.examples(sweep),
         script=script,
         script_hash=hashlib.sha256(script.encode()).digest(),

@@ -98,9 +98,9 @@ def _size_from_shape(run: RunSummary) -> RunSummary:
     return dataclasses.replace(run, size=", ".join([run.size, *shape]), variant=variant)
 
 
-def final_loss(run: RunSummary) -> float | None:
+def final_loss(run: RunSummary, metric: str = "val_loss") -> float | None:
     """The validation loss, where there is one that a log axis and a law can take."""
-    losses = (s.value for s in run.scores if s.task == "validation" and s.metric == "val_loss")
+    losses = (s.value for s in run.scores if s.task == "validation" and s.metric == metric)
     return next((loss for loss in losses if is_finite(loss) and loss > 0), None)
 
 

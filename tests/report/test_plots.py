@@ -82,6 +82,16 @@ def test_a_setting_that_is_no_number_is_drawn_by_name(workdir, draw):
     assert series(ax) == [[[0, 3], [1, 4]]]
 
 
+def test_tokenizers_are_compared_in_bits_per_byte(workdir, draw):
+    for pieces, loss, bits in ((1000, 3.0, 2.0), (8000, 4.0, 1.5)):
+        scores = [Score("validation", None, "val_bits_per_byte", bits)]
+        workdir.add(
+            str(pieces), 1000, scores=scores, loss=loss, size="s", variant={"data.vocab_size": pieces}
+        )
+    (ax,) = draw(loss_plots.against_settings)["loss_vs_data_vocab_size"]
+    assert series(ax) == [[[1000, 2], [8000, 1.5]]]
+
+
 def test_scores_during_training_end_with_the_final_score(workdir, draw):
     workdir.add("s", 1000, 4000, scores=[accuracy("a", 0, 0.75)])
     assert not draw(progress_plots.scores_during_training)
