@@ -8,6 +8,7 @@ import re
 import pytest
 
 from lmscale.evaluation.tasks import TASKS, puzzles
+from tests.evaluation import written_rows
 from tests.evaluation.fakes import FakeModel, by_metric, suite_of, write_jsonl
 
 GENERATED = [name for name, task in TASKS.items() if task.generated]
@@ -160,3 +161,11 @@ def test_generated_puzzles_follow_the_rules_of_the_released_ones(task, released,
     checked = [is_right(task.name, **row) for _, row in rows]
     assert len(checked) >= 1000
     assert all(checked)
+
+
+def test_the_manual_lists_every_task_and_marks_those_without_real_rows(pytestconfig):
+    page = (pytestconfig.rootpath / "docs/tasks.md").read_text(encoding="utf-8")
+    table = page[page.index("| Task |") : page.index("The groups are")]
+    cells = [line.split("|")[1] for line in table.splitlines() if line]
+    marked = {name: "†" in cell for cell in cells for name in re.findall(r"`(\w+)`", cell)}
+    assert marked == {name: name in written_rows.TASKS for name in TASKS}
