@@ -130,13 +130,13 @@ def _run(folder: epath.Path) -> Source:
     if not checkpoints.saved_steps(folder / "checkpoints"):
         raise UserError(f"{folder} has no checkpoint yet.")
     tokenizer = load_tokenizer(folder / "tokenizer")
-    starts = settings["eval"]["start_token"] and tokenizer.end_id is not None
+    start_id = tokenizer.end_id if settings["eval"]["start_token"] else None
     return Source(
         origin=str(folder),
         model=ModelSettings(**settings["model"]),
         tokenizer=tokenizer,
         precision=settings["train"]["precision"],
-        start_ids=[tokenizer.end_id] if starts else [],
+        start_ids=[] if start_id is None else [start_id],
         read_weights=lambda mesh: checkpoints.load_run(folder, mesh),
         run_folder=folder,
     )

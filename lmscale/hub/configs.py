@@ -93,7 +93,10 @@ def read_config(config: Mapping[str, Any]) -> ModelSettings:
 def write_config(architecture: Architecture, model: ModelSettings) -> dict[str, Any]:
     """As much of the model as the architecture has keys for; reading it back shows what was lost."""
     model = explicit(model)
-    config = {"model_type": architecture.model_type, "architectures": [architecture.causal_lm]}
+    config: dict[str, Any] = {
+        "model_type": architecture.model_type,
+        "architectures": [architecture.causal_lm],
+    }
     config |= {name: value for name, value in _implied(architecture, model).items() if value is not None}
     for name, key in architecture.keys.items():
         value = getattr(model, key.setting)
