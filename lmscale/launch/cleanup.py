@@ -1,5 +1,6 @@
 """Giving resources back, or saying exactly what is left."""
 
+import collections
 import contextlib
 import logging
 import signal
@@ -68,26 +69,28 @@ def stop(backend: Backend, attempts: dict[int, str], interrupts: Interrupts) -> 
 
 def delete(backend: Backend, attempts: dict[int, str], interrupts: Interrupts) -> bool:
     """Deletes what carries these attempts' marks, and waits until the cluster lists it no more."""
-    left, problem = set(attempts), ""
+    left, problems = set(attempts), collections.Counter[str]()
+
+    def note(error: ToolError) -> None:
+        problems[str(error)] += 1
+        if problems[str(error)] == 2:  # one refusal is usual: the slice has just begun to delete itself
+            log.warning("Cannot delete yet; trying again (Ctrl-C gives up): %s", error)
+
     for _ in interrupts.polls(DELETE_SECONDS):
-        problems = []
         try:
             resources = _existing(backend, attempts.values())
         except ToolError as error:
-            problems.append(str(error))
-        else:
-            left = set(resources)
-            if not left:
-                return True
-            for resource in resources.values():
-                try:
-                    if not resource.winding_down:
-                        run_tool(backend.delete_command(resource.id))
-                except ToolError as error:
-                    problems.append(str(error))
-        if problems and problems[0] != problem:
-            problem = problems[0]
-            log.warning("Cannot delete yet; trying again (Ctrl-C gives up): %s", problem)
+            note(error)
+            continue
+        left = set(resources)
+        if not left:
+            return True
+        for resource in resources.values():
+            try:
+                if not resource.winding_down:
+                    run_tool(backend.delete_command(resource.id))
+            except ToolError as error:
+                note(error)
     report_left(backend, left)
     return False
 

@@ -88,7 +88,7 @@ class Tpu(Backend):
         names = [*bundle.code_names(self.job.config_file), *self.job.local_inputs]
         megabytes = sum(path.stat().st_size for path in files.values()) / 1e6
         return (
-            f"{self.slices} x {target.name} ({target.devices} chips each), {self.settings.capacity}, "
+            f"{self.slices} x {target.name}, {self.settings.capacity}, "
             f"in project {self._project}, zone {self._zone}.\n"
             f"About ${self.slices * target.dollars_per_hour:,.2f} an hour at {PRICE_ASSUMPTION}"
             f"{'' if self.settings.capacity == 'on-demand' else '; your rate should be lower'}.\n"

@@ -5,6 +5,7 @@ import pytest
 from lmscale.errors import UserError
 from lmscale.launch.launcher import launch
 from lmscale.launch.settings import LaunchSettings
+from lmscale.launch.tpu import Tpu
 from lmscale.parallel.hardware import parse_target
 
 
@@ -175,16 +176,13 @@ def test_a_slice_deleted_by_hand_is_not_bought_again(tpu):
 
 
 def test_a_resource_without_our_label_is_never_touched(tpu):
-    tpu.set(busy="")
-    terminal = tpu.launch()
-    tpu.until(lambda: "WAITING" in terminal.output)
-    terminal.close()
-    google(tpu, "list")  # waits for any listing that the launcher had begun
-    ((name, resource),) = tpu.resources.items()
-    tpu.set(**{"resources.json": json.dumps({name: resource | {"tpu": {}}})})
+    name = Tpu(tpu.job, tpu.settings, tpu.root).name(0)
+    path = f"projects/lab/locations/us-east5-a/queuedResources/{name}"
+    resource = {"name": path, "state": {"state": "ACTIVE"}, "groups": []}
+    tpu.set(**{"resources.json": json.dumps({name: resource})})
     assert "is not ours" in tpu.run()[1]
     tpu.run(stop=True)
-    assert states(tpu) == ["WAITING_FOR_RESOURCES"]
+    assert states(tpu) == ["ACTIVE"]
 
 
 def test_stop_finds_the_slice_whatever_zone_is_given(tpu):
