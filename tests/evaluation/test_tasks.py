@@ -27,7 +27,8 @@ def oracle(trial):
     for fitted in itertools.chain.from_iterable(trial.chunks(None)):
         item, pairs = fitted.prompt.item, trial.form.method.pairs(fitted.prompt)
         right.update(pairs[index] for index in item.gold or [0])
-        written |= {pairs[0][0]: f" {answer}\n\nQ: next" for answer in item.answers[:1]}
+        if item.answers:
+            written[pairs[0][0]] = f" {item.answers[0]}\n\nQ: next"
     return FakeModel(
         logprob=lambda *pair: -0.001 if pair in right else -50.0,
         greedy=lambda *pair: pair in right,

@@ -129,7 +129,9 @@ class Published:
             raise UserError(f"eval.data_dir: {data_dir} lacks {wanted}, plain or .gz (see docs/tasks.md).")
         rows, partial = found
         if partial:
-            log.warning("%s holds only an excerpt of %s: its scores are labelled so.", data_dir, wanted)
+            log.warning(
+                "%s holds only an excerpt of %s, or a stand-in: its scores are labelled so.", data_dir, wanted
+            )
         return rows, "excerpt" if partial else ""
 
     def train(self, data_dir: str | None) -> tuple[Rows | None, str]:
@@ -143,7 +145,7 @@ class Published:
             return None, "test_demonstrations"
         rows, partial = found
         if partial:
-            log.info("%s holds only an excerpt of %s to draw demonstrations from.", data_dir, wanted)
+            log.info("%s holds only an excerpt of %s, or a stand-in, to demonstrate with.", data_dir, wanted)
         return rows, ""
 
     def _wanted(self, names: str) -> str:
