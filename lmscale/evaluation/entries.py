@@ -44,7 +44,8 @@ class Entry:
     def chance(self) -> Columns:
         trial, some = self.trials[0], itertools.islice(self.everything, COMMONEST_OF)
         counts = collections.Counter(answer for item in some for answer in dict.fromkeys(item.answers))
-        commonest = max(counts, key=counts.__getitem__, default="")
+        # Of equals the last, so that the few items under eval.limit do not supply their own answer.
+        commonest = max(reversed(counts), key=counts.__getitem__, default="")
         return columns(trial.form.method.guess(item, commonest) for item in trial.items)
 
     @property

@@ -55,6 +55,10 @@ def test_a_written_answer_s_chance_level_is_that_of_the_commonest_answer(tmp_pat
     assert (scores["exact_match"].baseline, scores["f1"].baseline) == pytest.approx((1 / 2, (2 + 2 / 3) / 4))
 
 
+def test_a_limit_does_not_raise_the_chance_level():
+    assert suite_of("rule_copy", limit=1).evaluate(FakeModel(), None)[0].baseline == 0
+
+
 def test_finished_records_are_reused_by_the_same_model_and_prompts(tmp_path):
     task, again = quiz(tmp_path), FakeModel()
     first = suite_of(task, shots=(2,), template=CHOICE).evaluate(FakeModel(), tmp_path)
