@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[2]))  # measure this checkout
+
 from lmscale import runtime
 
 # Before JAX starts. Programs compiled by earlier runs must not shorten the time with compilation.

@@ -96,10 +96,10 @@ def _plan(network: Network, added: Sequence[np.ndarray], longest: int, beams: in
     room = int(sequences * min(POOL_TOKENS, POOL_BYTES / token_bytes))
     most = max(1, sequences // beams)
     fewest = max(1, most // 8)
+    waiting = max(map(len, added))
     if network.is_small:
         prompts, nodes, steps = max(1, most // 2), max(room // 8, model.context), width
     else:
-        waiting = max(map(len, added))
         typical = max(1, int(np.concatenate([lane[1:] if len(lane) > 1 else lane for lane in added]).mean()))
         prompts = most if waiting > 2 * fewest else fewest
         while prompts > fewest and prompts * typical > room:
@@ -112,7 +112,8 @@ def _plan(network: Network, added: Sequence[np.ndarray], longest: int, beams: in
     nodes = max(nodes, *(int(lane.max()) for lane in added))
     length = network.row_length(nodes)
     rows = power_of_two(-(-nodes // length))
-    pauses = prompts > fewest and not network.is_small
+    # A pause pays only if what is left can join other prompts or move to a narrower batch.
+    pauses = waiting > prompts if network.is_small else prompts > fewest
     return Plan(prompts, network.slots_for(longest), length, rows * length, steps, pauses)
 
 

@@ -135,7 +135,7 @@ class Model:
         strategy = choose_strategy(
             temperature, top_k, top_p, beams, length_penalty, self.tokenizer.vocab_size
         )
-        stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
         rules = Rules(stop_table(self.tokenizer, stops), max_tokens)
         room, truncated = context - max_tokens, 0
         outputs = [""] * len(prompts)

@@ -58,8 +58,10 @@ class Network:
         execution = Execution(platform=mesh.devices.flat[0].platform, precision=weights.precision)
         with jax.set_mesh(mesh):
             params = jax.tree.map(_put, weights.params, _shardings(weights.model, mesh))
-            params["layers"] = _split_layers(params["layers"], weights.precision)
-        return cls(params, weights.model, execution, weights.live_vocab, mesh, batch_tokens)
+            network = cls(params, weights.model, execution, weights.live_vocab, mesh, batch_tokens)
+            if not network.is_small:
+                params["layers"] = _split_layers(params["layers"], weights.precision)
+        return network
 
     @property
     def lanes(self) -> int:

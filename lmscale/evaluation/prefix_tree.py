@@ -50,7 +50,7 @@ def build_lanes(requests: Sequence[Request], lanes: int) -> list[Lane]:
 
 
 def _lane(requests: Sequence[Request], order: np.ndarray, shared: np.ndarray) -> Lane:
-    nothing = np.zeros(0, np.int32)
+    nothing: np.ndarray = np.zeros(0, np.int32)
     tokens, positions, nodes, targets = [nothing], [nothing], [nothing], [nothing]
     depths = np.arange(max((len(requests[index].tokens) for index in order), default=0), dtype=np.int32)
     path = np.zeros(len(depths), np.int64)  # the latest node at each position

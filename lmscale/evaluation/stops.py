@@ -108,7 +108,7 @@ def _piece_bytes(tokenizer: Tokenizer) -> list[bytes]:
         letters = dict(enumerate(unprintable, 0x100))
         for token in partial:
             pieces[token] = (
-                tokenizer.backend.id_to_token(token).translate(letters).encode("latin-1", "ignore")
+                str(tokenizer.backend.id_to_token(token)).translate(letters).encode("latin-1", "ignore")
             )
     else:
         fallbacks = [token for token in partial if tokenizer.byte_lengths[token] == 1]

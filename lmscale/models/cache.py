@@ -57,10 +57,11 @@ class PathCache:
         def add_piece(index: Array, partial: _Partial) -> _Partial:
             depths = index * piece + jnp.arange(piece)
             nodes = jnp.take(paths[:, :-1], depths, axis=2, mode="clip")
-            return partial.merge(over(*(_take(part, nodes) for part in stored), depths, depths < reach))
+            keys, values = (_take(part, nodes) for part in stored)
+            return partial.merge(over(keys, values, depths, depths < reach))
 
-        own = (part.reshape(rows, kv_heads, -1, block, dim) for part in row)
-        partial = over(*own, positions[:, :, None], _ancestors(positions))
+        keys, values = (part.reshape(rows, kv_heads, -1, block, dim) for part in row)
+        partial = over(keys, values, positions[:, :, None], _ancestors(positions))
         deepest = jnp.where(reach < slots, reach, 0).max()
         partial = jax.lax.fori_loop(0, -(-deepest // piece), add_piece, partial)
         mixed = partial.result().transpose(0, 2, 4, 1, 3, 5).reshape(query.shape).astype(value.dtype)

@@ -99,7 +99,7 @@ def each_plain(request):
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    """Only large models pause their batches and choose among shapes."""
+    """Only large models choose among shapes, and have their layers split beforehand."""
     monkeypatch.setattr(network, "SMALL_MODEL", 0)
 
 

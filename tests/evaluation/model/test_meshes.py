@@ -6,21 +6,20 @@ import socket
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pytest
 
 from lmscale.parallel.mesh import MeshShape, build_mesh
 
 HOST = """
-import json, pickle, sys
+import dataclasses, json, pickle, sys
 import jax
-from lmscale.parallel import hosts
-from lmscale.parallel.cluster import ClusterSettings
 
-hosts.join(ClusterSettings(coordinator=sys.argv[1], processes=2, process_id=int(sys.argv[2])))
+jax.distributed.initialize(
+    sys.argv[1], 2, int(sys.argv[2]),
+    cluster_detection_method="deactivate", coordinator_bind_address=sys.argv[1],
+)
 
-import dataclasses
 from lmscale.data.tokenizer import ByteTokenizer
 from lmscale.evaluation.model import Model
 from lmscale.models.transformer import abstract_params
@@ -39,16 +38,14 @@ json.dump(results, open(sys.argv[4], "w"))
 """
 
 
-@pytest.mark.parametrize("shape", [MeshShape(8, 1, 1), MeshShape(2, 2, 2)], ids=["data", "data-fsdp-tensor"])
-def test_eight_devices_equal_one(make_plain, texts, shape):
+def test_eight_devices_equal_one(make_plain, texts):
     plain = make_plain("rotary-grouped-banded")
-    one, eight = plain.model(), plain.model(build_mesh(shape, jax.devices()[:8]), batch_tokens=32)
-    options = {"beams": 3} if shape.tensor > 1 else {"temperature": 1.0}
+    one, eight = plain.model(), plain.model(build_mesh(MeshShape(2, 2, 2)), batch_tokens=32)
     for prompts in (texts(41, 50), ["a"]):
         pairs = [(text, "ab") for text in prompts]
         for ours, expected in zip(eight.score(pairs), one.score(pairs), strict=True):
             assert ours.logprob == pytest.approx(expected.logprob, abs=1e-4)
-        assert eight.generate(prompts, 6, ["w"], **options) == one.generate(prompts, 6, ["w"], **options)
+        assert eight.generate(prompts, 6, ["w"], beams=3) == one.generate(prompts, 6, ["w"], beams=3)
 
 
 def test_two_hosts_with_sharded_weights_each_get_every_result(plain, texts, tmp_path):

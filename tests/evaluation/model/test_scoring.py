@@ -1,5 +1,6 @@
 import dataclasses
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -54,6 +55,22 @@ def test_scores_do_not_depend_on_batch_size_order_or_portions(plain, texts, monk
     monkeypatch.setattr(model_module, "PORTION_CHARACTERS", 100)
     monkeypatch.setattr(model_module, "PORTION_TOKENS", 150)
     np.testing.assert_allclose(logprobs(plain.model(batch_tokens=3).score(pairs)), expected, atol=1e-4)
+
+
+def test_memory_does_not_grow_with_the_tokens(plain, monkeypatch):
+    monkeypatch.setattr(model_module, "PORTION_CHARACTERS", 20_000)
+    monkeypatch.setattr(model_module, "PORTION_TOKENS", 2_000)
+
+    def peak(count):
+        pairs = [(f"{item} " + "x" * 4000, "a") for item in range(count)]
+        tracemalloc.start()
+        plain.model().score(pairs)
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    plain.model().score([("compile", "d")])
+    assert peak(400) < 2 * peak(50)
 
 
 def test_each_shared_token_is_computed_once():
