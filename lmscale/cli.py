@@ -24,9 +24,11 @@ logger = logging.getLogger("lmscale")
 
 def main() -> NoReturn:
     runtime.tune_process()
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     logger.addHandler(_StandardError())
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    logging.getLogger("httpx2").setLevel(logging.WARNING)
     code = execute(sys.argv[1:])
     sys.stdout.flush()
     sys.exit(code)
@@ -70,11 +72,11 @@ def _dispatch(given: flags.Flags, command: str) -> int | None:
         print(flags.listing(fields_of(_job(config.job).Settings), "--config."), end="")
         return 0
     if main.report:
-        return _job("report").rebuild(request.workdir, given.overrides)
-    if (main.plan or main.launch) and config.job != "pretrain":
-        raise UserError(
-            f"--plan and --launch are for training, but {config.path} is a config to {config.job}."
-        )
+        workdir = _job("evaluate").workdir_of(request) if config.job == "evaluate" else request.workdir
+        return _job("report").rebuild(workdir, given.overrides)
+    for flag in () if config.job == "pretrain" else ("plan", "launch", "only", "profile"):
+        if getattr(main, flag):
+            raise UserError(f"--{flag} is for training, but {config.path} is a config to {config.job}.")
     if main.plan:
         return _job("plan").show(request, main.target)
     if main.launch:

@@ -5,6 +5,8 @@ import tempfile
 # Before JAX starts: sharding is tested on virtual devices, and no test touches the user's cache.
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8 " + os.environ.get("XLA_FLAGS", "")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# Test models are tiny, so nearly all their time would go into optimising machine code.
+os.environ["XLA_FLAGS"] += " --xla_backend_optimization_level=0" * (os.environ["JAX_PLATFORMS"] == "cpu")
 _cache = tempfile.TemporaryDirectory(prefix="lmscale-tests-")
 os.environ["LMSCALE_CACHE"] = _cache.name
 
@@ -45,3 +47,11 @@ def hub_model():
             pytest.skip(f"needs {name} from the hub (set LMSCALE_TEST_HUB=1): {type(error).__name__}")
 
     return folder
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import jax
+
+        if jax.default_backend() != "gpu":
+            pytest.skip("needs an NVIDIA GPU: run `make test-gpu EXTRAS=cuda`")

@@ -117,8 +117,6 @@ class Evaluation:
 
 def run(request: Request) -> int:
     settings, workdir = request.settings(Settings), workdir_of(request)
-    if request.only:
-        raise UserError("--only picks runs of a sweep. Name the models to score after the config's colon.")
     hosts.from_primary(lambda: evaluate_workdir.require_own(workdir))
     hosts.doing("finding models and tasks", may_take_long=True)
     models = list({source.origin: source for source in map(find_model, settings.models)}.values())

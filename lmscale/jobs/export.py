@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import Annotated
 
-from lmscale import files, results
+from lmscale import files
 from lmscale.errors import UserError
 from lmscale.hub.exporting import export_model
 from lmscale.jobs.request import Request
@@ -28,11 +28,6 @@ def run(request: Request) -> None:
 
 
 def _export(request: Request, settings: Settings) -> None:
-    experiment = results.read_experiment(request.workdir.parent)
-    if experiment and experiment.job == "pretrain":
-        raise UserError(
-            f"Training would take {request.workdir} for one of its runs. Export to a folder elsewhere."
-        )
     source = find_model(settings.model)
     start_token = source.uses_start_token(settings.start_token)
     weights = source.read_weights(None)

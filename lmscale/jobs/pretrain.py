@@ -172,6 +172,9 @@ def _finish(run: Run) -> str:
 
 
 def _conclude(workdir: epath.Path, folders: Sequence[epath.Path]) -> None:
-    build_report(workdir)
+    # Another slice may finish a run meanwhile, and its report must not be replaced by an older one.
+    reported = None
+    while reported != (reported := repr(results.read_summaries(workdir))):
+        build_report(workdir)
     print_scores([summary for summary in map(results.read_summary, folders) if summary])
     logger.info("Report: %s", workdir / "report.html")

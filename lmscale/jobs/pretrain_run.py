@@ -93,7 +93,7 @@ class Run:
     def _validation(self) -> Validation:
         rows = self.corpus.validation_rows(self.plan.schedule.length, self.settings.train.validation_tokens)
         return Validation(
-            self._objective, rows, self.corpus.tokenizer.byte_lengths, self.plan, self.trainer.batch_sharding
+            self._objective, rows, self.corpus.byte_lengths, self.plan, self.trainer.batch_sharding
         )
 
     def batch(self, step: int) -> Batch:

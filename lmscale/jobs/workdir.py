@@ -65,8 +65,9 @@ class RunConfig:
 
 
 def stored_configs(workdir: epath.Path) -> dict[str, RunConfig]:
-    paths = sorted(workdir.glob("*/config.json"))
-    return {path.parent.name: RunConfig(**results.read_versioned(path)) for path in paths}
+    """Runs have a summary; other folders with a config.json, such as exports, are left alone."""
+    folders = sorted(path.parent for path in workdir.glob("*/summary.json"))
+    return {folder.name: RunConfig(**results.read_versioned(folder / "config.json")) for folder in folders}
 
 
 def assign_folders(workdir: epath.Path, wanted: Mapping[str, RunConfig]) -> dict[str, str]:
@@ -74,13 +75,9 @@ def assign_folders(workdir: epath.Path, wanted: Mapping[str, RunConfig]) -> dict
     experiment = results.read_experiment(workdir)
     if experiment and experiment.job != "pretrain":
         raise UserError(f"{workdir} holds the results of a job to {experiment.job}. Give another --workdir.")
-    if not experiment and (
-        taken := [name for name in (*wanted, "results.csv", "report.html") if (workdir / name).exists()]
-    ):
-        if not (workdir / taken[0] / "config.json").exists():
-            raise UserError(
-                f"{workdir} already has a {taken[0]} that lmscale did not write. Give another --workdir."
-            )
+    for name in () if experiment else (*wanted, "results.csv", "report.html"):
+        if (workdir / name).exists() and not (workdir / name / "summary.json").exists():
+            raise UserError(f"{workdir} already has a {name} that lmscale did not write. Give another --workdir.")
     stored = stored_configs(workdir)
     folders: dict[str, str] = {}
     for name, config in wanted.items():

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from lmscale.models import flash
 from lmscale.models.layers import dropout
+from lmscale.models.product import product
 from lmscale.models.settings import Execution
 
 # XLA attention takes this many queries at a time and skips the keys that none of them may see.
@@ -112,12 +113,13 @@ def xla_attention(
         keys = slice(
             max(0, start - banded + 1) if banded else 0, queries.stop if visibility.causal else key.shape[2]
         )
-        scores = jnp.einsum(
-            "bhqd,bhkd->bhqk", query[:, :, queries], key[:, :, keys], preferred_element_type="float32"
-        )
+        scores = product(query[:, :, queries], key[:, :, keys].mT, "float32")
         # Finite, so that a query which sees nothing gives rubbish that is ignored, not NaN.
-        weights = jax.nn.softmax(jnp.where(visibility.allowed(queries, keys)[:, None], scores, -1e30))
+        allowed = visibility.allowed(queries, keys)[:, None]
+        scores = jnp.where(allowed, scores, -1e30)
+        odds = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
         block_key = None if dropout_key is None else jax.random.fold_in(dropout_key, start)
-        weights = dropout(weights.astype(value.dtype), dropout_rate, block_key)
-        blocks.append(jnp.einsum("bhqk,bhkd->bhqd", weights, value[:, :, keys]))
+        mixed = product(dropout(odds.astype(value.dtype), dropout_rate, block_key), value[:, :, keys], "float32")
+        # Dividing last leaves the softmax, and its gradient, one pass less over the scores.
+        blocks.append((mixed / odds.sum(-1, keepdims=True)).astype(value.dtype))
     return jnp.concatenate(blocks, axis=2).swapaxes(1, 2)

@@ -53,7 +53,7 @@ class Attention(nn.Module):
             query = Norm("rms", model.norm_epsilon, name="query_norm")(query)
             key = Norm("rms", model.norm_epsilon, name="key_norm")(key)
         if around.rotation:
-            query, key = rotate(query, *around.rotation), rotate(key, *around.rotation)
+            query, key = (rotate(part, *around.rotation, model.rotary_dim) for part in (query, key))
         query *= model.attention_scale
         if cache is None:
             mixed = attend(

@@ -5,9 +5,11 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
+from lmscale.models.product import product
 from lmscale.models.settings import ModelSettings
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -59,7 +61,7 @@ class Projection(nn.Module):
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
         std = matrix_std(self.model, x.shape[-1], residual_output=self.axes[1] == "embed")
         kernel = weight(self, "kernel", (x.shape[-1], self.features), self.axes, std)
-        y = x @ kernel.astype(x.dtype)
+        y = product(x.reshape(-1, x.shape[-1]), kernel.astype(x.dtype)).reshape(*x.shape[:-1], -1)
         if self.model.bias:
             y += weight(self, "bias", (self.features,), self.axes[1:], 0).astype(x.dtype)
         return y
@@ -82,19 +84,20 @@ class Norm(nn.Module):
 
 
 def rotary_angles(model: ModelSettings, positions: Int[Array, "batch length"]) -> tuple[Array, Array]:
-    """Cosines and sines, shaped to multiply (batch, length, heads, rotary_dim / 2)."""
+    """Cosines and sines, shaped to multiply (batch, length, heads, dim). Unrotated values have angle zero."""
     frequencies = 1 / model.rotary_base ** (jnp.arange(0, model.rotary_dim, 2) / model.rotary_dim)
-    angles = positions[:, :, None, None] * frequencies
+    angles = positions[:, :, None, None] * jnp.pad(jnp.tile(frequencies, 2), (0, model.head_dim - model.rotary_dim))
     # Without the barrier XLA recomputes the trigonometry for every head of every layer.
     return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
 
 
-def rotate(x: Float[Array, "batch length heads dim"], cos: Array, sin: Array) -> Array:
+def rotate(x: Float[Array, "batch length heads dim"], cos: Array, sin: Array, rotary_dim: int) -> Array:
     """Pairs value i with value i + rotary_dim / 2, as GPT-NeoX and Llama do."""
-    half = cos.shape[-1]
-    first, second, rest = jnp.split(x, (half, 2 * half), axis=-1)
-    turned = first * cos - second * sin, second * cos + first * sin
-    return jnp.concatenate([*(part.astype(x.dtype) for part in turned), rest], axis=-1)
+    dim, half = x.shape[-1], rotary_dim // 2
+    # A product with a signed permutation is exact, and several times faster than slicing and joining halves.
+    partner = np.eye(dim, k=half) * (np.arange(dim) < rotary_dim)
+    partners = x.reshape(-1, dim) @ (partner - partner.T).astype(x.dtype)
+    return (x * cos + partners.reshape(x.shape) * sin).astype(x.dtype)
 
 
 def dropout(x: Array, rate: float, key: Array | None) -> Array:

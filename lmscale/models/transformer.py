@@ -1,6 +1,5 @@
 """Embeddings, a stack of blocks, and the output layer."""
 
-import contextlib
 import functools
 from typing import Any
 
@@ -12,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from lmscale.models.attention import Visibility
 from lmscale.models.block import Block, Surroundings
 from lmscale.models.layers import Norm, dropout, rotary_angles, weight
+from lmscale.models.product import full_precision
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.parallel.sharding import constrain
 
@@ -30,11 +30,6 @@ def unstack(tree: Any) -> list[Any]:
     """One tree per layer. Unlike indexing, its gradient is a single concatenation."""
     leaves, structure = jax.tree.flatten(tree)
     return [structure.unflatten(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
-
-
-def matmul_precision(precision: str) -> contextlib.AbstractContextManager[Any]:
-    """Accelerators round float32 products to fewer bits unless told not to."""
-    return jax.default_matmul_precision("highest") if precision == "float32" else contextlib.nullcontext()
 
 
 class Transformer(nn.Module):
@@ -65,7 +60,7 @@ class Transformer(nn.Module):
             (visibility or Visibility()).replace(positions=positions),
             rotary_angles(model, positions) if model.positions == "rotary" else None,
         )
-        with matmul_precision(self.execution.precision):
+        with full_precision(self.execution.precision):
             x, caches = self._run_layers(x, around, caches, None if keys is None else keys[:-1])
         if not model.post_norm:
             x = Norm(model.norm, model.norm_epsilon, name="final_norm")(x)

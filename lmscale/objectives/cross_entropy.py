@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from lmscale.models.product import transposed_product
 from lmscale.parallel.sharding import partition_spec
 
 IGNORED = -1
@@ -104,7 +105,7 @@ def _on_one_device(
         if table_gradient is None:
             return None, (loss, None)
         error = (odds * (scored[:, None] / total) - is_target).astype(states.dtype)
-        table_gradient += dot("nv,nd->vd", error, states, preferred_element_type=jnp.float32)
+        table_gradient += transposed_product(error, states, jnp.float32)
         return table_gradient, (loss, dot("nv,vd->nd", error, table))
 
     chunks = -(-targets.size // chunk)

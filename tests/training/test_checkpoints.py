@@ -1,0 +1,76 @@
+import contextlib
+import dataclasses
+import gc
+import resource
+import shutil
+import signal
+
+import jax
+import pytest
+from etils import epath
+
+from lmscale.errors import UserError
+from lmscale.training.checkpoints import Saver, checksum, restore_params, restore_state, saved_steps
+from tests.trainers import assert_trees_close, batch_of, fresh_state, random_rows, settings_of, step, trainer_of
+
+SETTINGS = settings_of("modern")
+
+
+@pytest.fixture(scope="module")
+def state():
+    trainer = trainer_of(SETTINGS, (2, 2, 2), scan=True)
+    return step(trainer, fresh_state(trainer), batch_of(trainer, random_rows(8)))[0]
+
+
+@pytest.fixture
+def folder(tmp_path, state):
+    with contextlib.closing(Saver(epath.Path(tmp_path), keep=1)) as saver:
+        saver.save(1, state, "first")
+    return epath.Path(tmp_path)
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 1), (1, 1, 1)])
+def test_another_mesh_reads_the_same_values(folder, state, shape):
+    restored = restore_state(folder / "1", trainer_of(SETTINGS, shape).abstract_state)
+    assert_trees_close(restored, state, 0)
+    assert len(jax.tree.leaves(restored)[0].devices()) == shape[1]
+    assert checksum(restored.variables.params) == checksum(state.variables.params)
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+def test_another_model_is_refused_by_name(folder, layers):
+    with pytest.raises(UserError, match=rf"attention/key/kernel is \(2, 32, 32\) there and \({layers}, 32, 32\) here"):
+        restore_params(folder / "1", dataclasses.replace(SETTINGS.model, layers=layers))
+
+
+def test_a_half_written_checkpoint_is_passed_over(folder, state):
+    shutil.copytree(folder / "1", folder / "2.orbax-checkpoint-tmp")
+    assert saved_steps(folder) == [1]
+    with contextlib.closing(Saver(folder, keep=1)) as saver:
+        saver.save(2, state, "second")
+    assert [path.name for path in folder.iterdir()] == ["2"]
+
+
+def test_a_failed_write_is_raised_and_the_earlier_checkpoint_survives(folder, state):
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    saver = Saver(folder, keep=1)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="Could not write a checkpoint"):
+            saver.save(2, state, "second")
+            saver.close()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert saved_steps(folder) == [1]
+    assert_trees_close(restore_params(folder / "1", SETTINGS.model), state.variables.params, 0)
+
+
+# Orbax abandons its other reads, which complain whenever they are collected.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_damaged_checkpoint_is_named(folder):
+    for path in folder.glob("1/params/*/d/*"):
+        path.write_bytes(b"")
+    with pytest.raises(UserError, match="cannot be read"):
+        restore_params(folder / "1", SETTINGS.model)
+    gc.collect()
