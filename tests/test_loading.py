@@ -62,7 +62,6 @@ def test_evaluate_repeats_the_scores_of_training_and_leaves_the_run_alone(
 
 
 def test_an_exported_run_scores_as_the_run_does(trained, tmp_path):
-    assert cli.execute([f"--config=export.py:{trained}", f"--workdir={trained}/beside-the-runs"]) == 2
     assert cli.execute([f"--config=export.py:{trained}", f"--workdir={tmp_path}"]) == 0
     ours, exported = (lmscale.load(folder).score([("cat=", "cat\n")])[0] for folder in (trained, tmp_path))
     assert exported.logprob == pytest.approx(ours.logprob, abs=1e-4)

@@ -77,7 +77,8 @@ class FeedForward(nn.Module):
                 Projection(model, model.mlp_dim, ("embed", "mlp"), name=name)(x), "batch", None, "mlp"
             )
 
-        activate = ACTIVATIONS[model.activation]
+        # Redoing the activation in the backward pass is cheaper than storing and reading its intermediates.
+        activate = jax.checkpoint(ACTIVATIONS[model.activation])
         hidden = activate(widen("gate")) * widen("up") if model.gated else activate(widen("up"))
         return Projection(model, model.width, ("mlp", "embed"), name="down")(hidden)
 

@@ -85,10 +85,13 @@ class Norm(nn.Module):
 
 def rotary_angles(model: ModelSettings, positions: Int[Array, "batch length"]) -> tuple[Array, Array]:
     """Cosines and sines, shaped to multiply (batch, length, heads, dim). Unrotated values have angle zero."""
-    frequencies = 1 / model.rotary_base ** (jnp.arange(0, model.rotary_dim, 2) / model.rotary_dim)
-    angles = positions[:, :, None, None] * jnp.pad(jnp.tile(frequencies, 2), (0, model.head_dim - model.rotary_dim))
-    # Without the barrier XLA recomputes the trigonometry for every head of every layer.
-    return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    half, index = model.rotary_dim // 2, np.arange(model.head_dim)
+    frequencies = jnp.append(1 / model.rotary_base ** (jnp.arange(half) / half), 0)
+    angles = positions[:, :, None, None] * frequencies
+    # Spread by a product, which XLA computes once. After a tiling it redoes the trigonometry wherever it is used.
+    spread = np.eye(half + 1, dtype=np.float32)[:, np.where(index < 2 * half, index % half, half)]
+    cos, sin = jnp.matmul(jnp.stack([jnp.cos(angles), jnp.sin(angles)]), spread, precision="highest")
+    return cos, sin
 
 
 def rotate(x: Float[Array, "batch length heads dim"], cos: Array, sin: Array, rotary_dim: int) -> Array:

@@ -41,7 +41,14 @@ def transposed_product(a: Array, b: Array, dtype: str | None = None) -> Array:
 
     def by_copying_the_smaller(a: Array, b: Array) -> Array:
         if a.size > b.size:
-            return jax.lax.optimization_barrier(by_copying_the_smaller(b, a)).mT
-        return jnp.matmul(jax.lax.optimization_barrier(a.mT), b, preferred_element_type=dtype)
+            return by_copying_the_smaller(b, a).mT
+        # Without the barrier XLA folds a later transposition back into the product.
+        return jax.lax.optimization_barrier(jnp.matmul(_transposed_copy(a), b, preferred_element_type=dtype))
 
     return jax.lax.platform_dependent(a, b, cpu=by_copying_the_smaller, default=directly)
+
+
+def _transposed_copy(x: Array) -> Array:
+    """In a branch of its own, because arithmetic that XLA fuses into a transposition runs forty times slower."""
+    always = jax.lax.optimization_barrier(True)
+    return jax.lax.cond(always, lambda x: x.mT, lambda x: jnp.zeros_like(x.mT), x)
