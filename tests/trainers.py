@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from flax import linen as nn
 
-from lmscale.jobs.run_settings import RunSettings, modern_recipe
+from lmscale.jobs.run_settings import MODERN, RunSettings, modern_for_size
 from lmscale.jobs.settings import build
 from lmscale.models.settings import Execution
 from lmscale.models.transformer import init_params
@@ -16,8 +16,8 @@ from lmscale.training.step import Trainer
 
 def settings_of(recipe="paper", optimizer=(), **model):
     model = {"layers": 2, "width": 32, "heads": 4, "context": 16, "vocab_size": 100, **model}
-    values = modern_recipe(model["width"]) if recipe == "modern" else {}
-    values |= {f"model.{name}": value for name, value in model.items()}
+    values = {f"model.{name}": value for name, value in model.items()}
+    values = MODERN | modern_for_size(values) | values if recipe == "modern" else values
     return build(RunSettings, values | {f"optimizer.{name}": value for name, value in dict(optimizer).items()})
 
 

@@ -27,7 +27,7 @@ class Case:
 CASES = {
     "cpu": {
         "1M": Case(4, 128, 4, 2048, 16, 128, 2048, 200, race_steps=1000, rates=(1e-3, 2e-3, 4e-3, 8e-3)),
-        "5M": Case(6, 256, 4, 2048, 16, 128, 2048, 50, race_steps=1000, rates=(5e-4, 1e-3, 2e-3, 4e-3)),
+        "5M": Case(6, 256, 4, 2048, 16, 128, 2048, 50, race_steps=600, rates=(5e-4, 1e-3, 2e-3, 4e-3)),
         "124M": Case(12, 768, 12, 50257, 4, 512, 2048, 6, untimed_steps=2, validation_tokens=512),
     },
     "gpu": {

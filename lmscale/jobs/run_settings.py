@@ -1,5 +1,6 @@
 """Everything that can be set about a pre-training run, and the modern recipe's choices."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -47,22 +48,33 @@ class RunSettings:
             raise UserError(f"seed must be from 0 to {2**31 - 1}, not {self.seed}.")
 
 
-def modern_recipe(width: int) -> dict[str, Any]:
-    """The optimizer scales each rate by its layer's shape, so that one learning rate serves every size."""
+MODERN = {
+    "model.positions": "rotary",
+    "model.norm": "rms",
+    "model.qk_norm": True,
+    "model.activation": "relu_squared",
+    "model.bias": False,
+    "model.tied": False,
+    "model.init": "zero_outputs",
+    "optimizer.name": "muon",
+    "optimizer.beta1": 0.8,
+    "optimizer.weight_decay": 0.01,
+    "train.schedule": "linear",
+    "train.warmup_steps": 0,
+    "train.final_rate": 0.0,
+}
+
+
+def modern_for_size(known: Mapping[str, Any]) -> dict[str, Any]:
+    """What the modern recipe derives from the other settings, which `known` holds by dotted name."""
+    width, layers = known.get("model.width", ModelSettings.width), known.get("model.layers", ModelSettings.layers)
+    length = known.get("train.length") or known.get("model.context", ModelSettings.context)
+    step_tokens = known.get("train.batch_size", TrainSettings.batch_size) * length
     return {
-        "model.positions": "rotary",
-        "model.norm": "rms",
-        "model.qk_norm": True,
-        "model.activation": "relu_squared",
-        "model.bias": False,
-        "model.tied": False,
-        "model.init": "zero_outputs",
         # Accelerators are fastest with heads of 128, but a narrow model needs several heads.
-        "model.head_width": 128 if width >= 768 else 64 if width >= 256 else 32 if width >= 96 else 16,
-        "optimizer.name": "muon",
-        "optimizer.learning_rate": 0.02,
-        "optimizer.weight_decay": 0.01,
-        "train.schedule": "linear",
-        "train.warmup_steps": 0,
-        "train.final_rate": 0.0,
+        "model.head_width": 128 if width >= 768 else 64 if width >= 128 else 16,
+        # The optimizer takes care of the width. The layers' updates add up in the stream, so depth lowers the rate.
+        "optimizer.learning_rate": round(0.05 * (4 / max(layers, 4)) ** 0.5, 4),
+        # With fewer tokens a step than this, five steps would cost over a tenth of the time.
+        "optimizer.muon_steps": 5 if step_tokens >= 40 * width else 3,
     }

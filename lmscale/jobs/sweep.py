@@ -14,9 +14,8 @@ from lmscale import files
 from lmscale.errors import UserError
 from lmscale.jobs import isoflop
 from lmscale.jobs.request import Request
-from lmscale.jobs.run_settings import RunSettings, modern_recipe
+from lmscale.jobs.run_settings import MODERN, RunSettings, modern_for_size
 from lmscale.jobs.settings import Flat, build, flatten, split_list, typed
-from lmscale.models.settings import ModelSettings
 
 MOST_RUNS = 1000
 BUDGETS = ("train.steps", "train.tokens", "train.flops")
@@ -104,12 +103,11 @@ class _Layers:
         ]
         known, _ = _merge(upper)
         if known.get("recipe") == "modern":
-            recipe = [(modern_recipe(known.get("model.width", ModelSettings.width)), "recipe" in swept)]
+            recipe = [(MODERN, "recipe" in swept), (modern_for_size(known), True)]
         else:
             recipe = [(self.paper, "recipe" in swept), (entry_paper, True)]
         values, own = _merge(recipe + upper)
-        # The modern recipe derives this from the width.
-        return build(RunSettings, values), (*own, *(["model.head_width"] if "model.width" in own else []))
+        return build(RunSettings, values), tuple(own)
 
 
 def _merge(layers: Sequence[tuple[Flat, bool]]) -> tuple[Flat, list[str]]:

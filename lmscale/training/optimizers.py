@@ -11,8 +11,12 @@ from jaxtyping import Array, Float
 from lmscale.models.settings import ModelSettings
 from lmscale.training.settings import OptimizerSettings
 
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-NEWTON_SCHULZ_STEPS = 5
+# Each step maps a singular value s to a·s + b·s³ + c·s⁵. Five are Muon's own (Jordan et al., 2024). Of three,
+# each is the polynomial closest to 1 on what the one before leaves of [0.02, 1.02] (Amsel et al., 2025).
+NEWTON_SCHULZ = {
+    3: ((7.4195, -20.3077, 14.3119), (3.2635, -2.4842, 0.5225), (2.2253, -1.5796, 0.3977)),
+    5: ((3.4445, -4.7750, 2.0315),) * 5,
+}
 
 
 def roles(params: Any) -> Any:
@@ -39,7 +43,7 @@ def make_optimizer(
     if settings.name == "muon":
         muon = optax.chain(
             optax.trace(settings.momentum, nesterov=True),
-            optax.stateless_with_tree_map(lambda update, _: orthogonalize(update, precision)),
+            optax.stateless_with_tree_map(lambda update, _: orthogonalize(update, settings.muon_steps, precision)),
         )
         direction = optax.partition(
             {"muon": muon, "adam": direction},
@@ -64,7 +68,7 @@ def make_optimizer(
     return optax.chain(direction, optax.stateless(scale_and_decay))
 
 
-def orthogonalize(update: Float[Array, "layers inputs outputs"], precision: str) -> Array:
+def orthogonalize(update: Float[Array, "layers inputs outputs"], steps: int, precision: str) -> Array:
     """Muon's update for all layers at once: singular values near √(outputs / inputs).
 
     That size changes each output by the same amount at any width, which makes the rate transfer as under µP.
@@ -73,9 +77,12 @@ def orthogonalize(update: Float[Array, "layers inputs outputs"], precision: str)
     x = update / (jnp.linalg.norm(update, axis=(-2, -1), keepdims=True) + 1e-20)
     x = _whole_matrices_per_device(x.astype(precision))
     x = x.mT if inputs > outputs else x
-    a, b, c = NEWTON_SCHULZ
-    for _ in range(NEWTON_SCHULZ_STEPS):
+    for step, (a, b, c) in enumerate(NEWTON_SCHULZ[steps]):
         gram = x @ x.mT
+        if step == 0:
+            # The Gram matrix's norm bounds the largest singular value more tightly, and comes free.
+            bound = jnp.linalg.norm(gram.astype(jnp.float32), axis=(-2, -1), keepdims=True) + 1e-20
+            x, gram = (x * bound**-0.5).astype(precision), (gram / bound).astype(precision)
         x = a * x + (b * gram + c * gram @ gram) @ x
     x = _whole_matrices_per_device(x.mT if inputs > outputs else x)
     return x.astype(update.dtype) * (outputs / inputs) ** 0.5

@@ -69,13 +69,14 @@ class OptimizerSettings:
     beta2: Annotated[float, "Adam's decay of the mean squared gradient."] = 0.95
     epsilon: Annotated[float, "Added to Adam's denominator."] = 1e-8
     momentum: Annotated[float, "Muon's Nesterov momentum."] = 0.95
+    muon_steps: Annotated[int, "Newton-Schulz steps that orthogonalise an update: 5, or 3 to save time."] = 5
     weight_decay: Annotated[float, "Decoupled decay of matrices, per unit of learning rate."] = 0.1
     clip_norm: Annotated[float | None, "Largest global gradient norm; None for no clipping."] = 1.0
-    embedding_rate: Annotated[float, "Under Muon: the embeddings' rate over `learning_rate`."] = 10.0
+    embedding_rate: Annotated[float, "Under Muon: the embeddings' rate over `learning_rate`."] = 4.0
     output_rate: Annotated[
         float, "Under Muon: the output layer's rate over `learning_rate`, times the width."
     ] = 50.0
-    vector_rate: Annotated[float, "Under Muon: the rate of norms and biases over `learning_rate`."] = 0.5
+    vector_rate: Annotated[float, "Under Muon: the rate of norms and biases over `learning_rate`."] = 1.0
 
     def __post_init__(self) -> None:
         require_positive(
@@ -86,5 +87,7 @@ class OptimizerSettings:
                 raise UserError(
                     f"optimizer.{name} must be at least 0 and below 1, not {getattr(self, name)}."
                 )
+        if self.muon_steps not in (3, 5):
+            raise UserError(f"optimizer.muon_steps must be 3 or 5, not {self.muon_steps}.")
         if self.weight_decay < 0:
             raise UserError(f"optimizer.weight_decay cannot be negative: {self.weight_decay}.")
