@@ -38,7 +38,9 @@ def arguments(workdir, config="gpt2_family.py:tiny", **changes):
 def start(words, devices=1):
     environment = os.environ | {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("count=8", f"count={devices}")}
     command = [sys.executable, str(ROOT / "run.py"), *words]
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
 
 
 def finish(process, code=0):

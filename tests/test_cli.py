@@ -44,7 +44,9 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(tmp_path, monkeypatch, capsy
 
 def test_help_imports_no_jax():
     program = "import sys; from lmscale import cli; cli.execute(['--help']); assert 'jax' not in sys.modules"
-    output = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    output = subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=True
+    ).stdout
     assert "quickstart" in output and "--workdir" in output
 
 
@@ -58,7 +60,12 @@ def test_interrupted_and_killed_runs_end_with_the_same_bits(tmp_path):
     corpus = tmp_path / "corpus.txt"
     corpus.write_text("".join(f"Line {n} of {n * n}.\n" for n in range(400)))
     # Dropout, packing, and an epoch that ends every 25 steps or so.
-    settings = {"data__source": corpus, "data__documents": "line", "train__isolate_documents": True, "model__dropout": 0.1}
+    settings = {
+        "data__source": corpus,
+        "data__documents": "line",
+        "train__isolate_documents": True,
+        "model__dropout": 0.1,
+    }
     settings |= {"train__steps": 1500, "train__checkpoint_every": 500}
     finish(start(arguments(tmp_path / "whole", **settings)))
 

@@ -18,14 +18,18 @@ def settings_of(recipe="paper", optimizer=(), **model):
     model = {"layers": 2, "width": 32, "heads": 4, "context": 16, "vocab_size": 100, **model}
     values = {f"model.{name}": value for name, value in model.items()}
     values = MODERN | modern_for_size(values) | values if recipe == "modern" else values
-    return build(RunSettings, values | {f"optimizer.{name}": value for name, value in dict(optimizer).items()})
+    return build(
+        RunSettings, values | {f"optimizer.{name}": value for name, value in dict(optimizer).items()}
+    )
 
 
 def trainer_of(settings, shape=(1, 1, 1), isolate_at=None, **execution):
     shape, execution = MeshShape(*shape), Execution(**execution)
     objective = CausalLM(settings.model, execution, settings.model.vocab, isolate_at)
     optimizer = make_optimizer(settings.optimizer, settings.model, execution.precision)
-    return Trainer(objective, optimizer, build_mesh(shape, jax.devices()[: shape.devices]), 1.0)
+    return Trainer(
+        objective, optimizer, build_mesh(shape, jax.devices()[: shape.devices]), 1.0, execution.platform
+    )
 
 
 def random_rows(rows, length=16, vocab=100, seed=0):

@@ -35,7 +35,9 @@ def time_step(arguments: list[str], untimed_steps: int) -> dict[str, float]:
                 state, _ = step(state, *inputs)
             jax.block_until_ready(state)
     measured["step_seconds"] = (time.monotonic() - started) / count
-    measured["flops_per_token"] = flops_per_token(run.plan.model, run.plan.schedule.length, full_attention=True)
+    measured["flops_per_token"] = flops_per_token(
+        run.plan.model, run.plan.schedule.length, full_attention=True
+    )
     if chip := chip_for(run.plan.machine.kind):
         measured["peak_flops"] = chip.peak_flops
     if memory := jax.devices()[0].memory_stats():

@@ -41,19 +41,27 @@ class Gpt2(nn.Module):
         self.final_norm = nn.LayerNorm(case.width)
         for name, module in self.named_modules():
             if isinstance(module, nn.Linear):
-                nn.init.normal_(module.weight, std=0.02 / math.sqrt(2 * case.layers if name.endswith("_out") else 1))
+                nn.init.normal_(
+                    module.weight, std=0.02 / math.sqrt(2 * case.layers if name.endswith("_out") else 1)
+                )
                 nn.init.zeros_(module.bias)
 
     def forward(self, rows: Tensor) -> Tensor:
         """The summed loss."""
         x = functional.embedding(rows[:, :-1].clamp(min=0), self.embedding) + self.positions
         logits = functional.linear(self.final_norm(self.blocks(x)), self.embedding)
-        return functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten(), ignore_index=-1, reduction="sum")
+        return functional.cross_entropy(
+            logits.flatten(0, 1), rows[:, 1:].flatten(), ignore_index=-1, reduction="sum"
+        )
 
 
 def rate_share(step: int, steps: int) -> float:
     warmup = max(1, steps // 10)
-    return step / warmup if step <= warmup else 0.55 + 0.45 * math.cos(math.pi * (step - warmup) / (steps - warmup))
+    return (
+        step / warmup
+        if step <= warmup
+        else 0.55 + 0.45 * math.cos(math.pi * (step - warmup) / (steps - warmup))
+    )
 
 
 def train(case: Case, source: str, steps: int, rate: float, validate: bool) -> dict[str, float]:
@@ -82,7 +90,9 @@ def train(case: Case, source: str, steps: int, rate: float, validate: bool) -> d
 
     times = [now()]
     for step in range(1, steps + 1):
-        rows = on_device(corpus.train_rows(0, case.length, np.arange((step - 1) * case.batch, step * case.batch)))
+        rows = on_device(
+            corpus.train_rows(0, case.length, np.arange((step - 1) * case.batch, step * case.batch))
+        )
         for group in optimizer.param_groups:
             group["lr"] = rate * rate_share(step, steps)
         with autocast:

@@ -32,9 +32,14 @@ class Bench:
 
     def python(self, *arguments: str) -> tuple[str, int]:
         """Output and peak memory. Each trainer has its own process, and starts with an empty compilation cache."""
-        caches = {name: str(self.scratch / name) for name in ("JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
+        caches = {
+            name: str(self.scratch / name)
+            for name in ("JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+        }
         environment = {"CUDA_VISIBLE_DEVICES": "0", **os.environ, **caches}
-        with subprocess.Popen([sys.executable, *arguments], env=environment, stdout=subprocess.PIPE, text=True) as child:
+        with subprocess.Popen(
+            [sys.executable, *arguments], env=environment, stdout=subprocess.PIPE, text=True
+        ) as child:
             output = child.stdout.read()
             _, status, usage = os.wait4(child.pid, 0)
         if status:
@@ -47,14 +52,24 @@ class Bench:
 
     def baseline(self, steps: int, rate: float, validate: bool) -> Measured:
         case = dataclasses.asdict(self.case)
-        return self.module("baseline", case=case, source=self.source, steps=steps, rate=rate, validate=validate)
+        return self.module(
+            "baseline", case=case, source=self.source, steps=steps, rate=rate, validate=validate
+        )
 
     def command(self, recipe: str, steps: int) -> list[str]:
         case = self.case
-        settings = {"recipe": recipe, "data.source": self.source, "data.vocab_size": case.pieces, "eval.tasks": ""}
+        settings = {
+            "recipe": recipe,
+            "data.source": self.source,
+            "data.vocab_size": case.pieces,
+            "eval.tasks": "",
+        }
         settings |= {"model.layers": case.layers, "model.width": case.width, "model.context": case.length}
         settings |= {"model.vocab_size": case.vocab, "train.batch_size": case.batch, "train.steps": steps}
-        settings |= {"train.validation_tokens": case.validation_tokens, "train.log_every": min(10, case.untimed_steps)}
+        settings |= {
+            "train.validation_tokens": case.validation_tokens,
+            "train.log_every": min(10, case.untimed_steps),
+        }
         settings |= {"model.heads": case.heads} if recipe == "paper" else {}
         overrides = [f"--config.{name}={value}" for name, value in settings.items()]
         return ["--config=gpt2_family.py:small", f"--workdir={self.scratch / 'run'}", *overrides]
@@ -65,16 +80,35 @@ class Bench:
         lines = results.read_metrics(epath.Path(self.scratch / "run/small"))
         shutil.rmtree(self.scratch / "run")
         lines = [line for line in lines if line["step"] >= self.case.untimed_steps]
-        seconds = sum((b["tokens"] - a["tokens"]) / b["tokens_per_second"] for a, b in itertools.pairwise(lines))
-        return {"step_seconds": seconds / (steps - lines[0]["step"]), "val_loss": lines[-1]["val_loss"], "host_bytes": memory}
+        seconds = sum(
+            (b["tokens"] - a["tokens"]) / b["tokens_per_second"] for a, b in itertools.pairwise(lines)
+        )
+        return {
+            "step_seconds": seconds / (steps - lines[0]["step"]),
+            "val_loss": lines[-1]["val_loss"],
+            "host_bytes": memory,
+        }
 
 
 def throughput(name: str, bench: Bench) -> list[str]:
     case = bench.case
     steps = case.untimed_steps + case.timed_steps
-    theirs = bench.baseline(steps, 1e-4, validate=False)
-    bare = bench.module("bare_step", arguments=bench.command("paper", steps), untimed_steps=case.untimed_steps)
-    ours = bare | bench.job("paper", steps)
+    rounds = [
+        (
+            bench.baseline(steps, 1e-4, validate=False),
+            bench.module(
+                "bare_step", arguments=bench.command("paper", steps), untimed_steps=case.untimed_steps
+            ),
+            bench.job("paper", steps),
+        )
+        for _ in range(case.rounds)
+    ]
+    # Only the first round compiled from nothing.
+    theirs, bare, job = (
+        side[0] | {"step_seconds": min(one["step_seconds"] for one in side)}
+        for side in zip(*rounds, strict=True)
+    )
+    ours = bare | job
 
     def cells(side: Measured) -> tuple[str, ...]:
         speed = case.batch * case.length / side["step_seconds"]
@@ -87,7 +121,10 @@ def throughput(name: str, bench: Bench) -> list[str]:
         )
 
     speed, *rest = (" / ".join(pair) for pair in zip(cells(ours), cells(theirs), strict=True))
-    ratio, overhead = theirs["step_seconds"] / ours["step_seconds"], ours["step_seconds"] / bare["step_seconds"] - 1
+    ratio, overhead = (
+        theirs["step_seconds"] / ours["step_seconds"],
+        ours["step_seconds"] / bare["step_seconds"] - 1,
+    )
     return [name, speed, f"**{ratio:.2f}×**", *rest, f"{overhead:+.1%}"]
 
 
@@ -141,18 +178,29 @@ def main() -> None:
         case = CASES[options.device][name]
         corpus = prepare_corpus(case.data(options.source))
         if not options.no_race and corpus.epochs(case.race_steps * case.batch * case.length) > 1:
-            sys.exit(f"{options.source} has only {corpus.train_tokens:,} tokens, so the {name} race would repeat text.")
+            sys.exit(
+                f"{options.source} has only {corpus.train_tokens:,} tokens, so the {name} race would repeat text."
+            )
         with tempfile.TemporaryDirectory() as scratch:
             bench = Bench(case, options.source, pathlib.Path(scratch))
             speeds.append(throughput(name, bench))
             print(speeds[-1], file=sys.stderr)
             if case.race_steps and not options.no_race:
-                key = files.fingerprint([corpus.fingerprint, dataclasses.astuple(dataclasses.replace(case, rates=()))])
+                key = files.fingerprint(
+                    [corpus.fingerprint, dataclasses.astuple(dataclasses.replace(case, rates=()))]
+                )
                 races.append(race(name, bench, options.workdir / f"baseline-{name}-{key}.json"))
                 print(races[-1], file=sys.stderr)
     print("Each pair is lmscale / PyTorch.\n")
-    print(table(["Model", "Tokens/s", "Ratio", "MFU or FLOP/s", "Peak GiB", "Compile s", "Job over bare step"], speeds))
-    print(table(["Model", "Baseline's loss by rate", "Validation loss", "Steps", "Seconds", "Speed-up"], races))
+    print(
+        table(
+            ["Model", "Tokens/s", "Ratio", "MFU or FLOP/s", "Peak GiB", "Compile s", "Job over bare step"],
+            speeds,
+        )
+    )
+    print(
+        table(["Model", "Baseline's loss by rate", "Validation loss", "Steps", "Seconds", "Speed-up"], races)
+    )
 
 
 if __name__ == "__main__":

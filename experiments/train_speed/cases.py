@@ -19,6 +19,7 @@ class Case:
     race_steps: int = 0  # the baseline's run whose final loss is the goal; 0 for no race
     rates: tuple[float, ...] = ()  # the baseline gets the best of these
     validation_tokens: int = 2**17
+    rounds: int = 1  # short measures are repeated in turn, and each side keeps its fastest
 
     def data(self, source: str) -> DataSettings:
         return DataSettings(source=source, vocab_size=self.pieces)
@@ -26,9 +27,11 @@ class Case:
 
 CASES = {
     "cpu": {
-        "1M": Case(4, 128, 4, 2048, 16, 128, 2048, 200, race_steps=1000, rates=(1e-3, 2e-3, 4e-3, 8e-3)),
-        "5M": Case(6, 256, 4, 2048, 16, 128, 2048, 50, race_steps=600, rates=(5e-4, 1e-3, 2e-3, 4e-3)),
-        "124M": Case(12, 768, 12, 50257, 4, 512, 2048, 6, untimed_steps=2, validation_tokens=512),
+        "1M": Case(
+            4, 128, 4, 2048, 16, 128, 2048, 100, race_steps=1000, rates=(1e-3, 2e-3, 4e-3, 8e-3), rounds=3
+        ),
+        "5M": Case(6, 256, 4, 2048, 16, 128, 2048, 20, race_steps=400, rates=(5e-4, 1e-3, 2e-3, 4e-3)),
+        "124M": Case(12, 768, 12, 50257, 4, 512, 2048, 4, untimed_steps=2, validation_tokens=512),
     },
     "gpu": {
         "30M": Case(6, 384, 6, 50257, 64, 1024, 50257, 200, 20, 1000, (1e-3, 2e-3, 4e-3, 8e-3), 2**20),

@@ -233,7 +233,7 @@ class Run:
 def _trainer(objective: CausalLM, settings: OptimizerSettings, mesh: Mesh) -> Trainer:
     """Runs that differ only in seed, rate or length share their compiled programs."""
     optimizer = make_optimizer(settings, objective.model, objective.execution.precision)
-    return Trainer(objective, optimizer, mesh, settings.clip_norm)
+    return Trainer(objective, optimizer, mesh, settings.clip_norm, objective.execution.platform)
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,10 @@ MODERN = {
 
 def modern_for_size(known: Mapping[str, Any]) -> dict[str, Any]:
     """What the modern recipe derives from the other settings, which `known` holds by dotted name."""
-    width, layers = known.get("model.width", ModelSettings.width), known.get("model.layers", ModelSettings.layers)
+    width, layers = (
+        known.get("model.width", ModelSettings.width),
+        known.get("model.layers", ModelSettings.layers),
+    )
     length = known.get("train.length") or known.get("model.context", ModelSettings.context)
     step_tokens = known.get("train.batch_size", TrainSettings.batch_size) * length
     return {

@@ -77,7 +77,9 @@ def assign_folders(workdir: epath.Path, wanted: Mapping[str, RunConfig]) -> dict
         raise UserError(f"{workdir} holds the results of a job to {experiment.job}. Give another --workdir.")
     for name in () if experiment else (*wanted, "results.csv", "report.html"):
         if (workdir / name).exists() and not (workdir / name / "summary.json").exists():
-            raise UserError(f"{workdir} already has a {name} that lmscale did not write. Give another --workdir.")
+            raise UserError(
+                f"{workdir} already has a {name} that lmscale did not write. Give another --workdir."
+            )
     stored = stored_configs(workdir)
     folders: dict[str, str] = {}
     for name, config in wanted.items():

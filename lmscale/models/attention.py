@@ -9,11 +9,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from lmscale.models import flash
 from lmscale.models.layers import dropout
-from lmscale.models.product import product
+from lmscale.models.product import product, transposed_copy
 from lmscale.models.settings import Execution
 
-# XLA attention takes this many queries at a time and skips the keys that none of them may see.
-QUERY_BLOCK = 256
+
+def query_block(length: int) -> int:
+    """XLA attention takes this many queries at a time, and skips the keys that none of them may see."""
+    return max(64, min(length // 4, 256), length // 16)
 
 
 @struct.dataclass
@@ -105,10 +107,10 @@ def xla_attention(
 ) -> Array:
     length, heads = query.shape[1:3]
     key, value = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (key, value))
-    query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
-    blocks = []
-    for start in range(0, length, QUERY_BLOCK):
-        queries = slice(start, min(start + QUERY_BLOCK, length))
+    query, key, value = (transposed_copy(x, 1, 2) for x in (query, key, value))
+    blocks, block = [], query_block(length)
+    for start in range(0, length, block):
+        queries = slice(start, min(start + block, length))
         banded = visibility.window if visibility.mask is None else None
         keys = slice(
             max(0, start - banded + 1) if banded else 0, queries.stop if visibility.causal else key.shape[2]
@@ -119,7 +121,9 @@ def xla_attention(
         scores = jnp.where(allowed, scores, -1e30)
         odds = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
         block_key = None if dropout_key is None else jax.random.fold_in(dropout_key, start)
-        mixed = product(dropout(odds.astype(value.dtype), dropout_rate, block_key), value[:, :, keys], "float32")
+        mixed = product(
+            dropout(odds.astype(value.dtype), dropout_rate, block_key), value[:, :, keys], "float32"
+        )
         # Dividing last leaves the softmax, and its gradient, one pass less over the scores.
         blocks.append((mixed / odds.sum(-1, keepdims=True)).astype(value.dtype))
-    return jnp.concatenate(blocks, axis=2).swapaxes(1, 2)
+    return transposed_copy(jnp.concatenate(blocks, axis=2), 1, 2)

@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from lmscale.models.attention import Visibility, attend
-from lmscale.models.layers import ACTIVATIONS, Norm, Projection, dropout, rotate
+from lmscale.models.layers import ACTIVATIONS, Norm, Projection, dropout, project_together, rotate
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.parallel.sharding import constrain
 
@@ -43,12 +43,21 @@ class Attention(nn.Module):
     ) -> tuple[Array, Cache | None]:
         model = self.model
 
-        def heads(name: str, count: int) -> Array:
-            projected = Projection(model, count * model.head_dim, ("embed", "heads"), name=name)(x)
-            return constrain(projected.reshape(*x.shape[:2], count, -1), "batch", None, "heads", None)
-
-        query = heads("query", model.num_heads)
-        key, value = heads("key", model.num_kv_heads), heads("value", model.num_kv_heads)
+        counts = {"query": model.num_heads, "key": model.num_kv_heads, "value": model.num_kv_heads}
+        projections = [
+            Projection(model, n * model.head_dim, ("embed", "heads"), name=name) for name, n in counts.items()
+        ]
+        # One wide product fills a GPU better. On a CPU it is slower, and it would cut across tensor shards.
+        together = (
+            self.execution.platform == "gpu" and jax.sharding.get_abstract_mesh().shape.get("tensor", 1) == 1
+        )
+        projected = (
+            project_together(x, projections) if together else [projection(x) for projection in projections]
+        )
+        query, key, value = (
+            constrain(y.reshape(*x.shape[:2], -1, model.head_dim), "batch", None, "heads", None)
+            for y in projected
+        )
         if model.qk_norm:
             query = Norm("rms", model.norm_epsilon, name="query_norm")(query)
             key = Norm("rms", model.norm_epsilon, name="key_norm")(key)

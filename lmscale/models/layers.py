@@ -1,7 +1,7 @@
 """The small parts of a block. Weights are float32 and are cast to the input's type where they are used."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -57,14 +57,26 @@ class Projection(nn.Module):
     features: int
     axes: tuple[str, str]
 
-    @nn.compact
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
-        std = matrix_std(self.model, x.shape[-1], residual_output=self.axes[1] == "embed")
-        kernel = weight(self, "kernel", (x.shape[-1], self.features), self.axes, std)
-        y = product(x.reshape(-1, x.shape[-1]), kernel.astype(x.dtype)).reshape(*x.shape[:-1], -1)
-        if self.model.bias:
-            y += weight(self, "bias", (self.features,), self.axes[1:], 0).astype(x.dtype)
-        return y
+        return project_together(x, [self])[0]
+
+    @nn.compact
+    def weights(self, inputs: int) -> tuple[Array, Array | None]:
+        std = matrix_std(self.model, inputs, residual_output=self.axes[1] == "embed")
+        kernel = weight(self, "kernel", (inputs, self.features), self.axes, std)
+        return kernel, weight(self, "bias", (self.features,), self.axes[1:], 0) if self.model.bias else None
+
+
+def project_together(x: Float[Array, "... inputs"], projections: Sequence[Projection]) -> list[Array]:
+    """As one matrix product."""
+    kernels, biases = zip(*(projection.weights(x.shape[-1]) for projection in projections), strict=True)
+    y = product(
+        x.reshape(-1, x.shape[-1]), jnp.concatenate([kernel.astype(x.dtype) for kernel in kernels], axis=1)
+    )
+    if biases[0] is not None:
+        y += jnp.concatenate(biases).astype(x.dtype)
+    ends = np.cumsum([projection.features for projection in projections])
+    return jnp.split(y.reshape(*x.shape[:-1], -1), ends[:-1], axis=-1)
 
 
 class Norm(nn.Module):

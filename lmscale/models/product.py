@@ -30,7 +30,11 @@ product.defvjp(_forward, _backward)
 
 def full_precision(dtype: jax.typing.DTypeLike) -> contextlib.AbstractContextManager[Any]:
     """Accelerators round float32 products to fewer bits unless told not to."""
-    return jax.default_matmul_precision("highest") if jnp.dtype(dtype) == jnp.float32 else contextlib.nullcontext()
+    return (
+        jax.default_matmul_precision("highest")
+        if jnp.dtype(dtype) == jnp.float32
+        else contextlib.nullcontext()
+    )
 
 
 def transposed_product(a: Array, b: Array, dtype: str | None = None) -> Array:
@@ -43,12 +47,13 @@ def transposed_product(a: Array, b: Array, dtype: str | None = None) -> Array:
         if a.size > b.size:
             return by_copying_the_smaller(b, a).mT
         # Without the barrier XLA folds a later transposition back into the product.
-        return jax.lax.optimization_barrier(jnp.matmul(_transposed_copy(a), b, preferred_element_type=dtype))
+        return jax.lax.optimization_barrier(
+            jnp.matmul(transposed_copy(a, -1, -2), b, preferred_element_type=dtype)
+        )
 
     return jax.lax.platform_dependent(a, b, cpu=by_copying_the_smaller, default=directly)
 
 
-def _transposed_copy(x: Array) -> Array:
-    """In a branch of its own, because arithmetic that XLA fuses into a transposition runs forty times slower."""
-    always = jax.lax.optimization_barrier(True)
-    return jax.lax.cond(always, lambda x: x.mT, lambda x: jnp.zeros_like(x.mT), x)
+def transposed_copy(x: Array, first: int, second: int) -> Array:
+    """On its own, because on a CPU arithmetic that is fused into a transposition runs up to forty times slower."""
+    return jax.lax.optimization_barrier(jax.lax.optimization_barrier(x).swapaxes(first, second))

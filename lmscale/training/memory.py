@@ -1,11 +1,12 @@
 """How much memory a model needs on each device, from its settings alone."""
 
+import math
 from typing import NamedTuple
 
 from jax.sharding import Mesh
 
 from lmscale.errors import UserError
-from lmscale.models.attention import QUERY_BLOCK
+from lmscale.models.attention import query_block
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.objectives.cross_entropy import chunk_tokens
 from lmscale.parallel.mesh import MeshShape, this_machine
@@ -58,6 +59,9 @@ def training_memory(
         + 4 * table
     )
 
+    if optimizer == "muon":
+        gradients += 3 * size * math.ceil(model.layers / moment_pieces) * model.width * model.mlp_dim
+
     tokens = one.rows * one.length
     logits = (
         min(tokens, chunk_tokens(execution.platform, model.padded_vocab)) * model.padded_vocab / shape.tensor
@@ -81,7 +85,7 @@ def _bytes_per_token(model: ModelSettings, tensor: int, execution: Execution, on
     size = 2 if execution.precision == "bfloat16" else 4
     projected = (2 * model.width + 2 * model.num_kv_heads * model.head_dim) / tensor
     hidden = (1 + model.gated) * model.mlp_dim / tensor
-    keys = 0 if one.flash else min(one.length, (one.length + QUERY_BLOCK) / 2)
+    keys = 0 if one.flash else min(one.length, (one.length + query_block(one.length)) / 2)
     scores = (4 + size * bool(model.attention_dropout)) * keys * model.num_heads / tensor
     everything = size * (4 * model.width + (1 + model.qk_norm / 2) * projected + 2 * hidden) + scores
     kept = {
@@ -89,7 +93,12 @@ def _bytes_per_token(model: ModelSettings, tensor: int, execution: Execution, on
         "matmuls": size * (2 * model.width + projected + hidden),
         "full": size * model.width,
     }
-    return model.layers * kept[execution.remat] + everything
+    # A loop stores what unrolled code would fuse away. The layer at work also holds its gradients.
+    looped = 1.6 if execution.scan and execution.remat == "none" else 1
+    return (
+        looped * model.layers * kept[execution.remat]
+        + (1.5 if execution.remat == "none" else 2.5) * everything
+    )
 
 
 def require_inference_fits(model: ModelSettings, mesh: Mesh) -> None:

@@ -1,14 +1,19 @@
 """AdamW and Muon as directions. The step multiplies by the learning rate, so one program serves every rate."""
 
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import PartitionSpec
+from flax import linen as nn
 from jaxtyping import Array, Float
 
 from lmscale.models.settings import ModelSettings
+from lmscale.models.transformer import abstract_params
+from lmscale.parallel.sharding import OPTIMIZER_RULES, partition_spec
 from lmscale.training.settings import OptimizerSettings
 
 # Each step maps a singular value s to a·s + b·s³ + c·s⁵. Five are Muon's own (Jordan et al., 2024). Of three,
@@ -41,10 +46,18 @@ def make_optimizer(
     rates = {"matrix": 1 / model.mup_ratio, "embedding": 1.0, "output": 1.0, "vector": 1.0}
     decayed = {"matrix", "embedding", "output"}
     if settings.name == "muon":
-        muon = optax.chain(
-            optax.trace(settings.momentum, nesterov=True),
-            optax.stateless_with_tree_map(lambda update, _: orthogonalize(update, settings.muon_steps, precision)),
+        boxes = jax.tree.leaves_with_path(
+            abstract_params(model), is_leaf=lambda x: isinstance(x, nn.Partitioned)
         )
+        axes = {path: box.names for path, box in boxes}
+        function = functools.partial(orthogonalize, steps=settings.muon_steps, precision=precision)
+
+        def orthogonalize_all(updates: Any, _: Any) -> Any:
+            return jax.tree.map_with_path(
+                lambda path, stack: on_whole_matrices(function, stack, axes[path]), updates
+            )
+
+        muon = optax.chain(optax.trace(settings.momentum, nesterov=True), optax.stateless(orthogonalize_all))
         direction = optax.partition(
             {"muon": muon, "adam": direction},
             lambda params: jax.tree.map(lambda role: "muon" if role == "matrix" else "adam", roles(params)),
@@ -75,7 +88,7 @@ def orthogonalize(update: Float[Array, "layers inputs outputs"], steps: int, pre
     """
     inputs, outputs = update.shape[-2:]
     x = update / (jnp.linalg.norm(update, axis=(-2, -1), keepdims=True) + 1e-20)
-    x = _whole_matrices_per_device(x.astype(precision))
+    x = x.astype(precision)
     x = x.mT if inputs > outputs else x
     for step, (a, b, c) in enumerate(NEWTON_SCHULZ[steps]):
         gram = x @ x.mT
@@ -84,13 +97,26 @@ def orthogonalize(update: Float[Array, "layers inputs outputs"], steps: int, pre
             bound = jnp.linalg.norm(gram.astype(jnp.float32), axis=(-2, -1), keepdims=True) + 1e-20
             x, gram = (x * bound**-0.5).astype(precision), (gram / bound).astype(precision)
         x = a * x + (b * gram + c * gram @ gram) @ x
-    x = _whole_matrices_per_device(x.mT if inputs > outputs else x)
+    x = x.mT if inputs > outputs else x
     return x.astype(update.dtype) * (outputs / inputs) ** 0.5
 
 
-def _whole_matrices_per_device(stack: Array) -> Array:
-    """Deals the layers out to the devices, so that the iteration itself needs no communication."""
+def on_whole_matrices(function: Callable[[Array], Array], stack: Array, names: Sequence[str | None]) -> Array:
+    """Trades each device's slice of every layer for a few whole layers and back, so `function` needs no traffic."""
     mesh = jax.sharding.get_abstract_mesh()
-    return (
-        stack if mesh.size <= 1 else jax.lax.with_sharding_constraint(stack, PartitionSpec(mesh.axis_names))
-    )
+    if mesh.size <= 1:
+        return function(stack)
+    spec = partition_spec(stack.shape, names, mesh, OPTIMIZER_RULES)
+    splits = [(dimension, axes) for dimension, axes in enumerate(spec) if axes]
+
+    def on_one_device(x: Array) -> Array:
+        devices = math.prod(jax.lax.axis_size(axes) for _, axes in splits)
+        x = jnp.pad(x, ((0, -len(x) % devices), (0, 0), (0, 0)))
+        for dimension, axes in splits:
+            x = jax.lax.all_to_all(x, axes, 0, dimension, tiled=True)
+        x = function(x)
+        for dimension, axes in reversed(splits):
+            x = jax.lax.all_to_all(x, axes, dimension, 0, tiled=True)
+        return x[: len(stack)]
+
+    return jax.shard_map(on_one_device, in_specs=spec, out_specs=spec, check_vma=False)(stack)

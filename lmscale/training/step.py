@@ -17,6 +17,13 @@ from lmscale.parallel.sharding import OPTIMIZER_RULES, RULES, shardings_of
 
 Metrics = dict[str, Array]
 
+COMPILER_OPTIONS: dict[str, dict[str, str | bool | int]] = {
+    # This pass would drop the barriers of `transposed_copy` just before they matter.
+    "cpu": {"xla_disable_hlo_passes": "cse_barrier_expander"},
+    # As MaxText runs H100s: cuBLAS for every product, and collectives overlapped with compute.
+    "gpu": {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_latency_hiding_scheduler": True},
+}
+
 
 class TrainState(NamedTuple):
     variables: Variables
@@ -33,6 +40,7 @@ class Trainer:
     optimizer: optax.GradientTransformation
     mesh: Mesh | AbstractMesh
     clip_norm: float | None = None
+    platform: str = "cpu"
 
     @cached_property
     def _boxed(self) -> Variables:
@@ -85,6 +93,7 @@ class Trainer:
         return jax.jit(
             self._step,
             donate_argnums=0,
+            compiler_options=COMPILER_OPTIONS.get(self.platform),
             out_shardings=(self._shardings, NamedSharding(self.mesh, PartitionSpec())),
         )
 

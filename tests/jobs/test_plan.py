@@ -17,8 +17,12 @@ def lowered_step(config, target, **overrides):
     plan = plan_for(point, machine_of(parse_target(target)))
     assert plan.fits
     mesh = abstract_mesh(plan.shape)
-    objective = CausalLM(plan.model, plan.execution, plan.model.vocab, 0 if point.settings.train.isolate_documents else None)
-    trainer = Trainer(objective, make_optimizer(point.settings.optimizer, plan.model, "bfloat16"), mesh, 1.0)
+    objective = CausalLM(
+        plan.model, plan.execution, plan.model.vocab, 0 if point.settings.train.isolate_documents else None
+    )
+    trainer = Trainer(
+        objective, make_optimizer(point.settings.optimizer, plan.model, "bfloat16"), mesh, 1.0, "tpu"
+    )
     shape = (*plan.layout(point.settings.train.batch_size), plan.schedule.length)
     tokens = jax.ShapeDtypeStruct(shape, np.int32, sharding=trainer.batch_sharding)
     batch = dict.fromkeys(objective.make_batch(np.zeros((1, 2), np.int32)), tokens)
@@ -43,7 +47,10 @@ def test_the_real_step_lowers_for_a_pod_with_splash(config, target, overrides):
 
 
 def test_the_plan_gives_gpt3s_compute_and_writes_nothing(tmp_path, capsys):
-    assert cli.execute(["--config=gpt3_family:175b", "--plan", "--target=v5p-1024", f"--workdir={tmp_path}"]) == 0
+    assert (
+        cli.execute(["--config=gpt3_family:175b", "--plan", "--target=v5p-1024", f"--workdir={tmp_path}"])
+        == 0
+    )
     output = capsys.readouterr().out
     row = next(line for line in output.splitlines() if line.startswith("175b")).split()
     assert row[1] == "174,604,259,328"

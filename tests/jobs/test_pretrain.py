@@ -19,7 +19,9 @@ from tests.commands import arguments, metrics, summary, weights
 def batches(monkeypatch):
     """The (run, step) of every batch that is read. Plots are left out, to save time."""
     read, batch = [], pretrain_run.Run.batch
-    monkeypatch.setattr(pretrain_run.Run, "batch", lambda run, step: read.append((run.folder.name, step)) or batch(run, step))
+    monkeypatch.setattr(
+        pretrain_run.Run, "batch", lambda run, step: read.append((run.folder.name, step)) or batch(run, step)
+    )
     monkeypatch.setattr(pretrain, "build_report", lambda workdir: None)
     return read
 
@@ -35,7 +37,11 @@ def test_a_sweep_leaves_its_files_and_beats_the_baseline(tmp_path):
     losses = [row for row in rows if row["metric"] == "val_loss"]
     assert [row["seed"] for row in losses] == ["0", "1"]
     assert all(float(row["value"]) < float(row["baseline"]) for row in losses)
-    assert {(row["task"], row["shots"]) for row in rows} == {("validation", ""), ("rule_copy", "0"), ("rule_copy", "1")}
+    assert {(row["task"], row["shots"]) for row in rows} == {
+        ("validation", ""),
+        ("rule_copy", "0"),
+        ("rule_copy", "1"),
+    }
     run = tmp_path / "tiny-seed=1"
     assert list(metrics(run)) == list(range(1, 81))
     assert metrics(run)[1] == pytest.approx(np.log(257), abs=0.05)
@@ -52,7 +58,10 @@ def test_repeating_and_widening_train_only_what_is_new(tmp_path, batches):
     assert len(batches) == 20
     assert train(tmp_path, sweep__seed="0,1") == 0
     assert {name for name, _ in batches[20:]} == {"tiny-seed=1"}
-    assert [summary(tmp_path / name)["variant"] for name in ("tiny", "tiny-seed=1")] == [{"seed": 0}, {"seed": 1}]
+    assert [summary(tmp_path / name)["variant"] for name in ("tiny", "tiny-seed=1")] == [
+        {"seed": 0},
+        {"seed": 1},
+    ]
 
 
 def test_new_tasks_score_a_finished_run_without_training_it(tmp_path, batches, capsys):
@@ -120,8 +129,16 @@ def test_a_run_that_diverges_or_fails_does_not_end_the_sweep(tmp_path, batches, 
     with monkeypatch.context() as broken:
         broken.setattr(pretrain_run.Run, "batch", batch)
         assert train(tmp_path, sweep__optimizer__learning_rate="1e30,10,0.002,0.001") == 3
-    runs = {run["variant"]["optimizer.learning_rate"]: run for run in (summary(path.parent) for path in tmp_path.glob("*/summary.json"))}
-    assert {rate: run["status"] for rate, run in runs.items()} == {1e30: "diverged", 10: "diverged", 0.002: "failed", 0.001: "finished"}
+    runs = {
+        run["variant"]["optimizer.learning_rate"]: run
+        for run in (summary(path.parent) for path in tmp_path.glob("*/summary.json"))
+    }
+    assert {rate: run["status"] for rate, run in runs.items()} == {
+        1e30: "diverged",
+        10: "diverged",
+        0.002: "failed",
+        0.001: "finished",
+    }
     assert "not finite" in runs[1e30]["reason"] and "disk went away" in runs[0.002]["reason"]
     batches.clear()
     assert train(tmp_path, sweep__optimizer__learning_rate="1e30,10,0.002,0.001") == 0
@@ -154,7 +171,17 @@ def test_profile_writes_a_trace(tmp_path, batches):
 
 def test_a_trial_says_so_and_gives_the_full_command(tmp_path, batches, caplog):
     with caplog.at_level(logging.INFO, "lmscale"):
-        assert train(tmp_path, config="gpt3_family.py:small", model__heads=2, train__length=32, train__steps=2, train__validation_tokens=32) == 0
+        assert (
+            train(
+                tmp_path,
+                config="gpt3_family.py:small",
+                model__heads=2,
+                train__length=32,
+                train__steps=2,
+                train__validation_tokens=32,
+            )
+            == 0
+        )
     assert "--config.data.source=PATH" in caplog.text
     assert "This is a trial" in json.loads((tmp_path / "experiment.json").read_text())["notes"][0]
     assert metrics(tmp_path / "small")[1] == pytest.approx(np.log(257), abs=0.1)

@@ -23,7 +23,10 @@ def points_of(config, source="builtin", **overrides):
     ("config", "params"),
     [
         ("gpt3_family.py:small,medium,large,xl", [125_226_240, 355_871_744, 760_300_032, 1_315_723_264]),
-        ("gpt3_family.py:2.7B,6.7b,13b,175b", [2_651_553_280, 6_658_404_352, 12_853_386_240, 174_604_259_328]),
+        (
+            "gpt3_family.py:2.7B,6.7b,13b,175b",
+            [2_651_553_280, 6_658_404_352, 12_853_386_240, 174_604_259_328],
+        ),
         ("gpt2_family.py:small,medium,large,xl", [124_439_808, 354_823_168, 774_030_080, 1_557_611_200]),
         ("gpt1.py", [116_534_784]),
         ("megatron.py:8.3b,17b", [pytest.approx(8.3e9, rel=0.01), pytest.approx(17.2e9, rel=0.01)]),
@@ -33,7 +36,11 @@ def test_families_have_the_published_sizes_and_a_modern_form(config, params):
     assert [count_params(planned_model(point.settings)).total for point in points_of(config)] == params
     for point in points_of(config, recipe="modern"):
         plan = plan_for(point, machine_of(parse_target("h200-256")))
-        assert (plan.model.positions, plan.model.window, point.settings.optimizer.name) == ("rotary", None, "muon")
+        assert (plan.model.positions, plan.model.window, point.settings.optimizer.name) == (
+            "rotary",
+            None,
+            "muon",
+        )
         assert plan.flash_obstacle is None
 
 
@@ -68,7 +75,9 @@ def test_new_tasks_do_not_inherit_the_limit_of_the_old():
 
 
 def test_the_command_line_outranks_the_recipe():
-    (point,) = points_of("gpt2_family.py:tiny", recipe="modern", model__norm="layer", train__warmup_fraction="0.5")
+    (point,) = points_of(
+        "gpt2_family.py:tiny", recipe="modern", model__norm="layer", train__warmup_fraction="0.5"
+    )
     assert (point.settings.model.norm, point.settings.model.qk_norm) == ("layer", True)
     assert plan_for(point, POD).schedule.rate(1) < 0.01
 
@@ -76,7 +85,10 @@ def test_the_command_line_outranks_the_recipe():
 def test_a_sweep_is_every_combination():
     points = points_of("gpt2_family.py:small,medium", sweep__seed="0,1", sweep__train__tokens="1e9,25e8")
     assert {(p.size, p.settings.seed, p.settings.train.tokens) for p in points} == {
-        (size, seed, tokens) for size in ("small", "medium") for seed in (0, 1) for tokens in (10**9, 25 * 10**8)
+        (size, seed, tokens)
+        for size in ("small", "medium")
+        for seed in (0, 1)
+        for tokens in (10**9, 25 * 10**8)
     }
     assert points[-1].name == "medium-seed=1-tokens=2.5e9"
 
@@ -89,7 +101,9 @@ def test_swept_text_cannot_leave_the_workdir():
 
 def test_six_budgets_on_one_trunk_cost_under_half():
     budgets = ",".join(f"{n}e9" for n in range(1, 7))
-    points = points_of("gpt2_family.py:small", recipe="modern", train__schedule="wsd", sweep__train__tokens=budgets)
+    points = points_of(
+        "gpt2_family.py:small", recipe="modern", train__schedule="wsd", sweep__train__tokens=budgets
+    )
     tokens = tokens_to_train(points, {point.name: plan_for(point, POD) for point in points})
     assert sum(tokens.values()) == pytest.approx(0.8 * 6e9 + 0.2 * 21e9, rel=1e-3)
 

@@ -25,12 +25,21 @@ def test_later_tokens_get_no_gradient(name):
         hidden, _ = Transformer(model).apply({"params": params}, tokens)
         return logits(params, hidden[0, 9], model.vocab)[50]
 
-    reached = np.abs(jax.jit(jax.grad(at_position_nine))(noisy_params(model))["embedding"][:16]).sum(axis=1) > 0
+    reached = (
+        np.abs(jax.jit(jax.grad(at_position_nine))(noisy_params(model))["embedding"][:16]).sum(axis=1) > 0
+    )
     assert reached.tolist() == [True] * 10 + [False] * 6
 
 
-@pytest.mark.parametrize(("layers", "execution"), [(4, Execution(scan=True, remat="full")), (3, Execution(scan=True)), (2, Execution(remat="matmuls"))])
-def test_scanning_and_recomputing_change_nothing(layers, execution):
+@pytest.mark.parametrize(
+    ("layers", "execution"),
+    [
+        (4, Execution(scan=True, remat="full")),
+        (3, Execution(scan=True)),
+        (2, Execution("gpu", remat="matmuls")),
+    ],
+)
+def test_scanning_recomputing_and_merged_projections_change_nothing(layers, execution):
     model = settings_of(layers=layers, window=4, dropout=0.1, attention_dropout=0.1).model
 
     def loss_and_gradient(execution):
@@ -50,7 +59,9 @@ def test_scanning_and_recomputing_change_nothing(layers, execution):
 def test_an_isolated_document_ignores_its_neighbour(platform, recipe):
     model, end = settings_of(recipe, context=128, window=16).model, 0
     objective = CausalLM(model, Execution(platform), model.vocab, isolate_at=end)
-    a, other_a, b = ([end, *random_rows(1, n - 2, seed=n + seed)[0]] for n, seed in ((50, 0), (50, 1), (79, 0)))
+    a, other_a, b = (
+        [end, *random_rows(1, n - 2, seed=n + seed)[0]] for n, seed in ((50, 0), (50, 1), (79, 0))
+    )
     batch = objective.make_batch(np.array([a + b, other_a + b, b + a], np.int32))
     apply = jax.jit(Transformer(model, objective.execution).apply)
     visibility = Visibility(segments=batch["segments"])
@@ -60,7 +71,9 @@ def test_an_isolated_document_ignores_its_neighbour(platform, recipe):
     assert batch["targets"][0, 49] == end
 
 
-@pytest.mark.parametrize(("width", "head_width", "heads"), [(768, 64, 12), (1600, 128, 20), (48, 16, 3), (24, 16, 3)])
+@pytest.mark.parametrize(
+    ("width", "head_width", "heads"), [(768, 64, 12), (1600, 128, 20), (48, 16, 3), (24, 16, 3)]
+)
 def test_default_heads_suit_the_flash_kernels(width, head_width, heads):
     assert ModelSettings(width=width, head_width=head_width).num_heads == heads
 

@@ -18,7 +18,9 @@ TARGETS = np.where(rng.random((3, 7)) < 0.2, IGNORED, rng.integers(0, LIVE, (3, 
 @pytest.mark.parametrize("chunk", [4, 1000])
 def test_equals_optax_over_the_live_rows(chunk):
     def plain(hidden, table):
-        losses = optax.softmax_cross_entropy_with_integer_labels(hidden @ table[:LIVE].T, np.maximum(TARGETS, 0))
+        losses = optax.softmax_cross_entropy_with_integer_labels(
+            hidden @ table[:LIVE].T, np.maximum(TARGETS, 0)
+        )
         return 0.5 * jnp.where(TARGETS == IGNORED, 0, losses).sum()
 
     def fused(hidden, table):
@@ -32,6 +34,8 @@ def test_bfloat16_logits_are_summed_in_float32():
     hidden, table = rng.integers(-2, 3, (40, 100, 8)), rng.integers(-2, 3, (128, 8))
     targets = rng.integers(0, LIVE, (40, 100))
     logprobs = scipy.special.log_softmax((hidden @ table[:LIVE].T).astype(np.float64), axis=-1)
-    loss = summed_cross_entropy(jnp.asarray(hidden, jnp.bfloat16), jnp.asarray(table, jnp.float32), targets, LIVE, 512)
+    loss = summed_cross_entropy(
+        jnp.asarray(hidden, jnp.bfloat16), jnp.asarray(table, jnp.float32), targets, LIVE, 512
+    )
     assert loss.dtype == jnp.float32
     assert float(loss) == pytest.approx(-np.take_along_axis(logprobs, targets[..., None], -1).sum(), rel=1e-6)

@@ -38,7 +38,9 @@ def alone(tmp_path_factory):
 def assert_same_results(run, alone):
     assert metrics(run) == pytest.approx(metrics(alone), abs=1e-3)
     for ours, expected in zip(summary(run)["scores"], summary(alone)["scores"], strict=True):
-        assert (ours["value"], ours["items"]) == pytest.approx((expected["value"], expected["items"]), abs=1e-3)
+        assert (ours["value"], ours["items"]) == pytest.approx(
+            (expected["value"], expected["items"]), abs=1e-3
+        )
 
 
 def test_two_hosts_survive_a_notice_and_a_kill_and_equal_one(tmp_path, alone):
@@ -74,7 +76,9 @@ def test_a_notice_during_evaluation_saves_and_one_host_can_finish(tmp_path, alon
 
 
 def test_a_stalled_host_is_noticed(tmp_path):
-    first, second = start_both(tmp_path, "--stall_timeout=15", train__steps=100_000, train__checkpoint_every=None)
+    first, second = start_both(
+        tmp_path, "--stall_timeout=15", train__steps=100_000, train__checkpoint_every=None
+    )
     try:
         wait_until(lambda: len(metrics(tmp_path / "tiny")) > 5, first, second)
         second.send_signal(signal.SIGSTOP)

@@ -24,7 +24,9 @@ def test_counts_equal_the_real_trees(model):
     sizes = {name: sum(leaf.size for leaf in jax.tree.leaves(part)) for name, part in tree.items()}
     padding = (model.padded_vocab - model.vocab) * model.width * (1 if model.tied else 2)
     assert count_params(model).total == sum(sizes.values()) - padding
-    assert count_params(model).no_embedding == sum(size for name, size in sizes.items() if "embedding" not in name)
+    assert count_params(model).no_embedding == sum(
+        size for name, size in sizes.items() if "embedding" not in name
+    )
 
 
 def test_flops_equal_xlas_count():
@@ -34,11 +36,15 @@ def test_flops_equal_xlas_count():
         return logits(params, Transformer(model).apply({"params": params}, tokens)[0], model.vocab)
 
     lowered = jax.jit(forward).lower(nn.unbox(abstract_params(model)), np.zeros((1, 32), np.int32))
-    assert 3 * lowered.cost_analysis()["flops"] / 32 == pytest.approx(flops_per_token(model, 32, full_attention=True), rel=0.01)
+    assert 3 * lowered.cost_analysis()["flops"] / 32 == pytest.approx(
+        flops_per_token(model, 32, full_attention=True), rel=0.01
+    )
 
 
 def test_gpt2_has_the_flops_that_published_mfus_use():
-    assert flops_per_token(ModelSettings(vocab_size=50257), 1024, full_attention=True) == pytest.approx(855e6, rel=1e-3)
+    assert flops_per_token(ModelSettings(vocab_size=50257), 1024, full_attention=True) == pytest.approx(
+        855e6, rel=1e-3
+    )
 
 
 def test_a_query_pays_only_for_the_keys_that_it_sees():

@@ -11,7 +11,15 @@ from etils import epath
 
 from lmscale.errors import UserError
 from lmscale.training.checkpoints import Saver, checksum, restore_params, restore_state, saved_steps
-from tests.trainers import assert_trees_close, batch_of, fresh_state, random_rows, settings_of, step, trainer_of
+from tests.trainers import (
+    assert_trees_close,
+    batch_of,
+    fresh_state,
+    random_rows,
+    settings_of,
+    step,
+    trainer_of,
+)
 
 SETTINGS = settings_of("modern")
 
@@ -39,7 +47,9 @@ def test_another_mesh_reads_the_same_values(folder, state, shape):
 
 @pytest.mark.parametrize("layers", [1, 3])
 def test_another_model_is_refused_by_name(folder, layers):
-    with pytest.raises(UserError, match=rf"attention/key/kernel is \(2, 32, 32\) there and \({layers}, 32, 32\) here"):
+    with pytest.raises(
+        UserError, match=rf"attention/key/kernel is \(2, 32, 32\) there and \({layers}, 32, 32\) here"
+    ):
         restore_params(folder / "1", dataclasses.replace(SETTINGS.model, layers=layers))
 
 

@@ -16,7 +16,9 @@ def schedule_of(length=10, **train):
 def test_warm_up_and_cosine_equal_optax():
     schedule = schedule_of(steps=100, warmup_steps=10)
     rates = [schedule.rate(step) for step in range(1, 101)]
-    np.testing.assert_allclose(rates, optax.warmup_cosine_decay_schedule(0, 1, 10, 100, 0.1)(np.arange(1, 101)), 1e-5)
+    np.testing.assert_allclose(
+        rates, optax.warmup_cosine_decay_schedule(0, 1, 10, 100, 0.1)(np.arange(1, 101)), 1e-5
+    )
     assert (rates[0], rates[9], rates[99]) == (0.1, 1, 0.1)
     assert rates[89] > 0.12
 
@@ -30,7 +32,9 @@ def test_counts_stay_exact_past_32_bits():
 
 @given(st.integers(1, 10**7), st.integers(1, 300), st.integers(1, 40), st.floats(0, 1))
 def test_a_token_budget_is_met_within_one_step(tokens, batch_size, ramp_from, ramp_fraction):
-    schedule = schedule_of(tokens=tokens, batch_size=batch_size, ramp_from=ramp_from, ramp_fraction=ramp_fraction)
+    schedule = schedule_of(
+        tokens=tokens, batch_size=batch_size, ramp_from=ramp_from, ramp_fraction=ramp_fraction
+    )
     assert tokens <= schedule.tokens < tokens + 10 * batch_size + 10
     sizes = [phase.rows for phase in schedule.phases]
     assert sizes == sorted(sizes)
@@ -38,7 +42,9 @@ def test_a_token_budget_is_met_within_one_step(tokens, batch_size, ramp_from, ra
 
 @given(st.integers(1, 500), st.integers(1, 300), st.integers(1, 40), st.floats(0, 1))
 def test_steps_read_each_row_once_and_in_order(steps, batch_size, ramp_from, ramp_fraction):
-    schedule = schedule_of(steps=steps, batch_size=batch_size, ramp_from=ramp_from, ramp_fraction=ramp_fraction)
+    schedule = schedule_of(
+        steps=steps, batch_size=batch_size, ramp_from=ramp_from, ramp_fraction=ramp_fraction
+    )
     assert schedule.steps == steps
     spans = [schedule.rows_of(step) for step in range(1, steps + 1)]
     assert [span.start for span in spans] == [0] + [span.stop for span in spans[:-1]]

@@ -7,7 +7,16 @@ import pytest
 
 from lmscale.models.layers import dropout
 from lmscale.parallel.sharding import constrain
-from tests.trainers import assert_trees_close, batch_of, fresh_state, noisy_params, random_rows, settings_of, step, trainer_of
+from tests.trainers import (
+    assert_trees_close,
+    batch_of,
+    fresh_state,
+    noisy_params,
+    random_rows,
+    settings_of,
+    step,
+    trainer_of,
+)
 
 SETTINGS = {"paper": settings_of(heads=8, window=4, dropout=0.1), "modern": settings_of("modern", heads=8)}
 
@@ -15,13 +24,17 @@ SETTINGS = {"paper": settings_of(heads=8, window=4, dropout=0.1), "modern": sett
 def gradients(trainer, params, rows, passes=1):
     variables = fresh_state(trainer, params).variables
     with jax.set_mesh(trainer.mesh):
-        found, metrics, _ = jax.jit(trainer.gradients)(variables, batch_of(trainer, rows, passes), jax.random.key(0))
+        found, metrics, _ = jax.jit(trainer.gradients)(
+            variables, batch_of(trainer, rows, passes), jax.random.key(0)
+        )
     return jax.device_get((metrics["loss"], found))
 
 
 @functools.cache
 def on_mesh(recipe, shape):
-    return gradients(trainer_of(SETTINGS[recipe], shape), noisy_params(SETTINGS[recipe].model), random_rows(8))
+    return gradients(
+        trainer_of(SETTINGS[recipe], shape), noisy_params(SETTINGS[recipe].model), random_rows(8)
+    )
 
 
 @pytest.mark.parametrize("shape", [(8, 1, 1), (1, 8, 1), (1, 1, 8), (2, 2, 2)])
@@ -33,7 +46,9 @@ def test_sharded_muon_takes_one_devices_step():
     def after_a_step(shape):
         trainer = trainer_of(SETTINGS["modern"], shape, scan=shape != (1, 1, 1))
         state = fresh_state(trainer, noisy_params(SETTINGS["modern"].model))
-        return jax.device_get(step(trainer, state, batch_of(trainer, random_rows(8)))[0].variables.params["layers"])
+        return jax.device_get(
+            step(trainer, state, batch_of(trainer, random_rows(8)))[0].variables.params["layers"]
+        )
 
     assert_trees_close(after_a_step((2, 2, 2)), after_a_step((1, 1, 1)), 1e-4)
 
@@ -54,7 +69,9 @@ def test_uneven_passes_give_the_whole_batchs_gradient():
 
 def test_a_batch_with_nothing_to_learn_adds_zero():
     settings = settings_of(layers=1)
-    loss, found = gradients(trainer_of(settings), noisy_params(settings.model), np.full((2, 17), -1, np.int32))
+    loss, found = gradients(
+        trainer_of(settings), noisy_params(settings.model), np.full((2, 17), -1, np.int32)
+    )
     assert loss == 0
     assert not any(leaf.any() for leaf in jax.tree.leaves(found))
 
@@ -85,7 +102,9 @@ def test_small_updates_add_up_under_bfloat16():
 
 def test_equal_rows_on_different_devices_get_different_dropout():
     with jax.set_mesh(trainer_of(settings_of(), (8, 1, 1)).mesh):
-        dropped = jax.jit(lambda x: dropout(constrain(x, "batch", None), 0.5, jax.random.key(0)))(np.ones((8, 64)))
+        dropped = jax.jit(lambda x: dropout(constrain(x, "batch", None), 0.5, jax.random.key(0)))(
+            np.ones((8, 64))
+        )
     assert len(np.unique(dropped, axis=0)) == 8
 
 
@@ -97,7 +116,9 @@ def compiled_step(shape):
     trainer = trainer_of(settings_of(heads=8, context=LENGTH, vocab_size=VOCAB), shape)
     batch = batch_of(trainer, random_rows(ROWS, LENGTH))
     with jax.set_mesh(trainer.mesh):
-        return trainer.step.lower(trainer.abstract_state, batch, np.float32(0), np.uint32(0), np.uint32(0)).compile()
+        return trainer.step.lower(
+            trainer.abstract_state, batch, np.float32(0), np.uint32(0), np.uint32(0)
+        ).compile()
 
 
 def collectives(shape):
@@ -116,7 +137,11 @@ def test_splitting_the_batch_moves_only_weights_and_gradients(shape):
     assert {"all-gather"} < {kind for kind, _ in found} <= {"all-gather", "all-reduce", "reduce-scatter"}
     # The position table is (LENGTH, width); any other array with these sizes holds tokens.
     per_token = {ROWS * LENGTH, ROWS * LENGTH // 8}
-    assert not [sizes for _, sizes in found if (LENGTH in sizes[1:]) or (per_token & set(sizes[:1]) and len(sizes) > 1)]
+    assert not [
+        sizes
+        for _, sizes in found
+        if (LENGTH in sizes[1:]) or (per_token & set(sizes[:1]) and len(sizes) > 1)
+    ]
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 8), (2, 2, 2)])
