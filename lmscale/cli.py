@@ -8,6 +8,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 from types import ModuleType
 from typing import NoReturn
 
@@ -62,6 +63,8 @@ def _dispatch(given: flags.Flags, command: str) -> int | None:
         raise UserError("Give only one of --report, --plan and --launch.")
     if main.target and not (main.plan or main.launch):
         raise UserError("--target needs --plan or --launch.")
+    if (main.workdir or "").startswith("gs://") and not (main.plan or main.launch or find_spec("gcsfs")):
+        raise UserError("A gs:// workdir needs the gcs extra: pip install '.[gcs]' in lmscale's checkout.")
     if main.config is None:
         if main.report and main.workdir:
             return _job("report").rebuild(_folder(main.workdir), given.overrides)
@@ -85,6 +88,8 @@ def _dispatch(given: flags.Flags, command: str) -> int | None:
         from lmscale.parallel import hosts
 
         with hosts.joined(given.cluster):
+            if config.job in ("pretrain", "evaluate"):
+                hosts.require_shared(request.workdir)
             return _job(config.job).run(request)
     return _job(config.job).run(request)
 

@@ -10,6 +10,9 @@ from lmscale.errors import UserError
 # The built-in corpus's puzzles begin a document, so their prompts do too.
 _ON_BUILTIN = {"tasks": ("rules",), "shots": (0, 1, 5), "start_token": True}
 
+# Two of GPT-3's own tasks that are generated, so that no command depends on a download that it did not ask for.
+_ON_ANY_TEXT = {"tasks": ("arithmetic_2da", "random_insertion"), "limit": 200}
+
 
 def family(
     name: str, argument: str, sizes: Mapping[str, Mapping[str, Any]], shared: Mapping[str, Any]
@@ -18,7 +21,7 @@ def family(
     wanted = [size.strip().lower() for size in argument.split(",") if size.strip()] or [next(iter(sizes))]
     if unknown := [size for size in wanted if size not in (*sizes, "tiny")]:
         raise UserError(f"{name} has no size {unknown[0]!r}; its sizes are tiny, {', '.join(sizes)}.")
-    config = ConfigDict({"job": "pretrain", **shared})
+    config = ConfigDict({"job": "pretrain", "eval": _ON_ANY_TEXT, **shared})
     if "tiny" not in wanted:
         config.runs = [{"name": size, **sizes[size]} for size in wanted]
         config.trial = {

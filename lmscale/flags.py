@@ -86,7 +86,8 @@ def _take_overrides(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
 
 
 def help_text(configs: Sequence[str]) -> str:
-    usage = f"usage: lmscale --config=NAME[:ARGUMENT] [--config.SETTING=VALUE ...] [FLAGS]\n\nConfigs: {', '.join(configs)}\n"
+    usage = "usage: lmscale --config=NAME[:ARGUMENT] [--config.SETTING=VALUE ...] [FLAGS]\n"
+    usage += f"\nConfigs: {', '.join(configs)}\n"
     return usage + "".join(
         f"\n{title}:\n{listing(fields_of(group), '--')}" for title, group in GROUPS.items()
     )

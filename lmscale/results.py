@@ -28,6 +28,8 @@ class Score:
     primary: bool = False  # the task's headline metric, which plots and averages use
     items: int | None = None
     shots_used: float | None = None  # mean number of demonstrations that fitted the context
+    truncated: float | None = None  # share of the prompts that lost their start
+    max_tokens: int | None = None  # that a generated answer could have
     synthetic: bool = False
     records: str | None = None  # the per-item file, relative to the run's folder
 
@@ -48,6 +50,7 @@ class RunSummary:
     variant: Mapping[str, Any] = field(default_factory=dict)  # swept settings, by dotted name
     reason: str = ""  # why it diverged or failed
     scores: tuple[Score, ...] = ()
+    epochs: float | None = None  # passes over the most repeated source
     scored_with: str = ""  # changes with the tasks' data and settings
 
 
@@ -60,6 +63,7 @@ class Experiment:
     runs: tuple[str, ...] = ()  # as planned; those not yet started have no folder
     notes: tuple[str, ...] = ()
     report: Mapping[str, Any] = field(default_factory=dict)  # the report's settings
+    scored_with: tuple[str, ...] = ()  # if any: task scores that were made otherwise are out of date
 
 
 def write_versioned(path: epath.Path, content: Mapping[str, Any]) -> None:
@@ -103,7 +107,9 @@ def read_experiment(workdir: epath.Path) -> Experiment | None:
     if not (workdir / "experiment.json").exists():
         return None
     content = read_versioned(workdir / "experiment.json")
-    return Experiment(**{**content, "runs": tuple(content["runs"]), "notes": tuple(content["notes"])})
+    return Experiment(
+        **{name: tuple(value) if isinstance(value, list) else value for name, value in content.items()}
+    )
 
 
 def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ import numpy as np
 from lmscale.errors import UserError
 from lmscale.evaluation import contamination
 from lmscale.evaluation.methods import Perplexity
-from lmscale.evaluation.prompts import Pool, identity
+from lmscale.evaluation.prompts import Pool, identities
 from lmscale.evaluation.settings import EvalSettings
 from lmscale.evaluation.shelf import Shelf
 from lmscale.evaluation.summary import Columns, columns
@@ -38,7 +38,9 @@ class Entry:
     @functools.cached_property
     def groups(self) -> np.ndarray:
         items = enumerate(self.trials[0].items)
-        return np.fromiter((identity(item) if item.group else number for number, item in items), np.int64)
+        return np.fromiter(
+            (identities(item)[0] if item.group else number for number, item in items), np.int64
+        )
 
     @functools.cached_property
     def chance(self) -> Columns:

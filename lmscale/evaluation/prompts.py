@@ -14,12 +14,17 @@ from lmscale.evaluation.shelf import Shelf
 from lmscale.evaluation.task import Form, Item, Prompt
 
 
-def identity(item: Item) -> int:
-    """Equal for items that would give each other away: copies, in any case, spacing or choice order."""
-    parts = [item.group] if item.group else [item.question, item.ending or "", *item.choices]
-    folded = [" ".join(part.casefold().split()) for part in parts]
-    digest = hashlib.sha256("\n".join(folded[:2] + sorted(folded[2:])).encode()).digest()
-    return int.from_bytes(digest[:8], signed=True)
+def identities(item: Item) -> tuple[int, int]:
+    """Items that share either would give each other away: copies in any case, spacing or order of choices,
+    and items that differ only in their wrong choices."""
+
+    def key(parts: Sequence[str]) -> int:
+        folded = [" ".join(part.casefold().split()) for part in parts]
+        digest = hashlib.sha256("\n".join(folded[:2] + sorted(folded[2:])).encode()).digest()
+        return int.from_bytes(digest[:8], signed=True)
+
+    whole = key([item.group] if item.group else [item.question, item.ending or "", *item.choices])
+    return whole, key([item.solved]) if item.answers else whole
 
 
 class Pool:
@@ -27,19 +32,19 @@ class Pool:
 
     def __init__(self, items: Iterable[Item]) -> None:
         self.texts = Shelf(str)
-        identities = array.array("q")
+        keys = array.array("q")
         for item in items:
             if item.answers:
                 self.texts.append(item.solved)
-                identities.append(identity(item))
-        self._order = np.argsort(identities)
-        self._sorted = np.asarray(identities)[self._order]
-        self.fingerprint = hashlib.sha256(self.texts.fingerprint.encode() + identities.tobytes()).hexdigest()
+                keys.extend(identities(item))
+        self._order = np.argsort(keys) // 2
+        self._sorted = np.sort(keys)
+        self.fingerprint = hashlib.sha256(self.texts.fingerprint.encode() + keys.tobytes()).hexdigest()
 
     def _copies(self, item: Item) -> set[int]:
-        key = identity(item)
-        start, end = self._sorted.searchsorted(key), self._sorted.searchsorted(key, "right")
-        return set(self._order[start:end].tolist())
+        keys = identities(item)
+        spans = zip(self._sorted.searchsorted(keys), self._sorted.searchsorted(keys, "right"), strict=True)
+        return {index for start, end in spans for index in self._order[start:end].tolist()}
 
     def available(self, items: Iterable[Item]) -> int:
         """How many demonstrations every one of these items can be given."""

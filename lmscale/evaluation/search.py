@@ -139,11 +139,12 @@ class Beams:
         logprobs, alive = jax.lax.top_k(jnp.where(ends, -jnp.inf, totals), beams)
         ending_logprob, ending = jax.lax.top_k(jnp.where(ends, totals, -jnp.inf), 1)
 
+        # Reductions, not slices: XLA turns a top_k whose result is sliced into a full sort.
         score = ending_logprob[:, 0] / self._penalty(length)
-        better = (ending_logprob[:, 0] >= logprobs[:, -1]) & (score > search.answer_score)
+        better = (ending_logprob[:, 0] >= logprobs.min(1)) & (score > search.answer_score)
         answer_score = jnp.where(better, score, search.answer_score)
         # Log-probabilities only fall, so this is the most that an unfinished beam can still score.
-        hope = logprobs[:, 0] / jnp.maximum(self._penalty(length + 1), self._penalty(rules.max_tokens))
+        hope = logprobs.max(1) / jnp.maximum(self._penalty(length + 1), self._penalty(rules.max_tokens))
         parents, tokens = divmod(alive, vocab)
         search = search._replace(
             tokens=search.extended(parents, tokens),

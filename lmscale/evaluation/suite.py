@@ -3,6 +3,8 @@
 import dataclasses
 import itertools
 import logging
+import math
+import time
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -20,6 +22,7 @@ from lmscale.results import Score
 __all__ = ["EvalSettings", "Suite", "load_suite"]
 
 log = logging.getLogger(__name__)
+LOG_SECONDS = 10  # quicker work goes unremarked, since a table of all scores follows
 
 
 class Suite:
@@ -57,24 +60,30 @@ class Suite:
         # Decided now: the writing host cannot finish a trial until every host has joined its model calls.
         finished = {trial for trial, path in paths.items() if path.exists()}
 
+        announced = -math.inf
+
         def run(trial: Trial) -> Tally:
             if trial in finished:
                 return tally(read_records(paths[trial]))
-            if folder is not None:
+            nonlocal announced
+            if folder is not None and time.monotonic() - announced > LOG_SECONDS:
                 log.info("Scoring %s, %d-shot, on %d items", trial.task, trial.shots, len(trial.items))
+                announced = time.monotonic()
             records = trial.records(model)
             return tally(saving(records, paths[trial]) if write and paths else records)
 
         scores: list[Score] = []
         for entry in self.entries:
+            started = time.monotonic()
             first, tallies = entry.trials[0], [run(trial) for trial in entry.trials]
             blank = Score(entry.task.name, entry.shots, "", 0.0, protocol=entry.protocol)
             records = f"evals/{paths[first].name}" if paths else None
             blank = dataclasses.replace(blank, synthetic=entry.task.synthetic, records=records)
+            blank = dataclasses.replace(blank, max_tokens=first.form.method.reserve(model) or None)
             summary = Summary(blank, first.form.method.metrics, tallies, entry.groups, entry.chance)
             found = list(summary.scores())
             if folder is not None:
-                _log_result(found[0], tallies[0])
+                _log_result(found[0], tallies[0], slow=time.monotonic() - started > LOG_SECONDS)
             scores += found
             if clean:
                 scores += summary.clean_scores(clean[entry.task.name])
@@ -104,15 +113,14 @@ class Suite:
         return self._clean
 
 
-def _log_result(score: Score, tally: Tally) -> None:
+def _log_result(score: Score, tally: Tally, slow: bool) -> None:
     name = score.task if score.shots is None else f"{score.task}, {score.shots}-shot"
-    log.info("%s: %s %.4f on %d items", name, score.metric, score.value, score.items)
+    if slow:
+        log.info("%s: %s %.4f on %d items", name, score.metric, score.value, score.items)
     if score.shots and tally.shots_used.min() < score.shots:
         log.warning("%s: on average only %.1f demonstrations fit the context.", name, score.shots_used)
-    if tally.truncated:
-        log.warning(
-            "%s: %d prompts were longer than the context and lost their start.", name, tally.truncated
-        )
+    if lost := int(tally.truncated.sum()):
+        log.warning("%s: %d prompts were longer than the context and lost their start.", name, lost)
 
 
 def load_suite(settings: EvalSettings) -> Suite:

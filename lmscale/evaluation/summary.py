@@ -32,7 +32,7 @@ class Tally:
 
     measures: Columns
     shots_used: np.ndarray
-    truncated: int
+    truncated: np.ndarray
 
 
 def tally(records: Iterable[Record]) -> Tally:
@@ -41,7 +41,7 @@ def tally(records: Iterable[Record]) -> Tally:
         for record in records
     )
     shots_used, truncated = measures.pop("shots_used"), measures.pop("truncated")
-    return Tally(measures, shots_used, int(truncated.sum()))
+    return Tally(measures, shots_used, truncated)
 
 
 @dataclass(frozen=True)
@@ -85,5 +85,6 @@ class Summary:
             baseline=None if chance is None else value(metric, chance[keep], groups),
             items=len(groups),
             shots_used=None if self.blank.shots is None else shots_used,
+            truncated=float(np.mean([tally.truncated[keep] for tally in self.tallies])),
         )
         return score, by_seed

@@ -90,7 +90,9 @@ class Trial:
 @functools.cache
 def _code_fingerprint() -> str:
     """A corrected metric or scorer must not inherit the numbers of the faulty one."""
-    sources = sorted(pathlib.Path(__file__).parent.rglob("*.py"))
+    package = pathlib.Path(__file__).parent.parent
+    patterns = ("evaluation/**/*.py", "models/*.py", "hub/*.py", "data/tokenizer.py")
+    sources = sorted(source for pattern in patterns for source in package.glob(pattern))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 

@@ -14,6 +14,7 @@ from lmscale.jobs.vocabulary import planned_model
 from lmscale.parallel.hardware import PRICE_ASSUMPTION, Target, chip_for, parse_target
 from lmscale.parallel.mesh import Machine, this_machine
 from lmscale.report import notation
+from lmscale.runtime import GPU_MEMORY_SHARE
 from lmscale.scaling.accounting import count_params, flops_per_token
 from lmscale.training.memory import GIB, USABLE_SHARE
 from lmscale.training.plan import Plan, make_plan
@@ -48,9 +49,8 @@ def selected(points: Sequence[Point], only: Sequence[str]) -> list[Point]:
 
 def machine_of(target: Target) -> Machine:
     chip = target.chip
-    return Machine(
-        chip.platform, chip.device_kinds[0], target.devices, chip.memory_bytes, chip.name != "a100"
-    )
+    memory = int(chip.memory_bytes * (GPU_MEMORY_SHARE if chip.platform == "gpu" else 1))
+    return Machine(chip.platform, chip.device_kinds[0], target.devices, memory, hopper=chip.name != "a100")
 
 
 def plan_for(point: Point, machine: Machine, tokenizer_size: int | None = None) -> Plan:
@@ -67,8 +67,8 @@ def plan_for(point: Point, machine: Machine, tokenizer_size: int | None = None) 
 def refusal(name: str, plan: Plan) -> str:
     machine = plan.machine
     return (
-        f"{name} does not fit: it needs {plan.memory.total / GIB:,.1f} GiB on each of {machine.devices} × {machine.kind}, "
-        f"which can use {USABLE_SHARE * machine.memory_bytes / GIB:,.1f} of its {machine.memory_bytes / GIB:,.1f} GiB. "
+        f"{name} does not fit: it needs {plan.needed_bytes / GIB:,.1f} GiB on each of {machine.devices} × "
+        f"{machine.kind}, which can use {USABLE_SHARE * machine.memory_bytes / GIB:,.1f} of its {machine.memory_bytes / GIB:,.1f} GiB. "
         "Choose a smaller model or more devices; --plan --target=v5p-128 shows what other hardware can hold."
     )
 
@@ -120,7 +120,7 @@ def print_plans(points: Sequence[Point], plans: Mapping[str, Plan], estimates: b
             f"{schedule.steps:,}",
         ]
         cells += [f"{plan.flops:.2e}", str(plan.shape), f"{passes}×{rows // plan.shape.batch_shards}"]
-        cells += [plan.execution.remat, f"{plan.memory.total / GIB:,.2f}"]
+        cells += [plan.execution.remat, f"{plan.needed_bytes / GIB:,.2f}"]
         if chip:
             work = (
                 new_tokens[point.name]
@@ -147,7 +147,8 @@ def print_plans(points: Sequence[Point], plans: Mapping[str, Plan], estimates: b
     if chip:
         print(
             f"In all {all_hours:,.1f} hours and ${all_hours * machine.devices * chip.dollars_per_hour:,.0f}, assuming "
-            f"{ASSUMED_MFU:.0%} MFU, no evaluation or restarts, and ${chip.dollars_per_hour:.2f} a chip-hour ({PRICE_ASSUMPTION})."
+            f"{ASSUMED_MFU:.0%} MFU, no evaluation or restarts, and ${chip.dollars_per_hour:.2f} a chip-hour "
+            f"({PRICE_ASSUMPTION})."
         )
     for remark in dict.fromkeys(remark for point in points for remark in _remarks(point, plans[point.name])):
         print(remark)

@@ -45,17 +45,21 @@ def run(request: Request) -> int:
     everything = expand(request)
     points = planning.selected(everything, request.only)
     runs = prepare(request, points, signals)
-    notes = _notes(request, runs)
-    hosts.from_primary(
-        lambda: registry.register(
-            request, list(runs.values()), [p.name for p in everything if p not in points], notes
-        )
-    )
+    notes, elsewhere = _notes(request, runs), [point.name for point in everything if point not in points]
+    suites = {run.settings.eval: run.suite for run in runs.values()}
+    suites |= {
+        scoring: load_suite(scoring)
+        for scoring in {point.settings.eval for point in everything} - set(suites)
+    }
+    scored_with = sorted({suite.fingerprint for suite in suites.values()})
+    hosts.from_primary(lambda: registry.register(request, list(runs.values()), elsewhere, notes, scored_with))
     plans = {name: run.plan for name, run in runs.items()}
     if hosts.is_primary():
         planning.print_plans(points, plans)
     for note in notes:
         logger.info(note)
+    if (epochs := max(run.corpus.epochs(run.plan.schedule.tokens) for run in runs.values())) > 1:
+        logger.warning("Text is repeated: the longest run makes %s passes over it.", f"{epochs:,.1f}")
     if request.is_trial:
         logger.info("For a full run: %s", _full_command(request))
 
@@ -122,20 +126,13 @@ def _resolved(point: Point, corpus: Corpus, machine: Machine) -> tuple[Point, pl
 
 
 def _notes(request: Request, runs: Mapping[str, Run]) -> list[str]:
-    notes = [TRIAL] * request.is_trial
-    longest = max(runs.values(), key=lambda run: run.corpus.epochs(run.plan.schedule.tokens))
-    corpus, schedule = longest.corpus, longest.plan.schedule
-    epochs = corpus.epochs(schedule.tokens)
-    notes.append(
-        f"The corpus has {corpus.train_tokens:,} training and {corpus.validation_tokens:,} validation tokens; "
-        f"{corpus.remainder(schedule.length):,} fill no row and are left out. "
-        + (
-            f"Text is repeated: the longest run makes {epochs:,.1f} passes over it."
-            if epochs > 1
-            else "No text is repeated."
-        )
+    sizes = (
+        f"The corpus {run.settings.data.source or 'builtin'} has {run.corpus.train_tokens:,} training and "
+        f"{run.corpus.validation_tokens:,} validation tokens; {run.corpus.remainder(run.plan.schedule.length):,} "
+        "fill no row and are left out."
+        for run in runs.values()
     )
-    return notes
+    return [TRIAL] * request.is_trial + list(dict.fromkeys(sizes))
 
 
 def _full_command(request: Request) -> str:

@@ -122,6 +122,7 @@ class Run:
                 self.trainer,
                 self.plan,
                 self.batch,
+                self.corpus.epochs,
                 self.settings.optimizer.learning_rate,
                 self.settings.seed,
                 save,
@@ -220,6 +221,7 @@ class Run:
         stoppable = _BeforeEachCall(
             model, functools.partial(self._carry_on, f"the evaluation of step {step}")
         )
+        hosts.doing("the contamination check", may_take_long=True)
         return self.suite.evaluate(
             cast(LanguageModel, stoppable), folder, self.corpus.training_texts, hosts.is_primary()
         )

@@ -11,9 +11,16 @@ from lmscale.jobs.request import Request
 from lmscale.jobs.workdir import RunConfig, stored_configs
 from lmscale.results import Experiment, RunSummary
 from lmscale.scaling.accounting import count_params
+from lmscale.training.checkpoints import saved_steps
 
 
-def register(request: Request, runs: Sequence[Run], elsewhere: Sequence[str], notes: Sequence[str]) -> None:
+def register(
+    request: Request,
+    runs: Sequence[Run],
+    elsewhere: Sequence[str],
+    notes: Sequence[str],
+    scored_with: Sequence[str],
+) -> None:
     """Adds the runs to the workdir. `elsewhere` names those of the sweep that other processes will do."""
     workdir, stored = request.workdir, stored_configs(request.workdir)
     others = {
@@ -23,7 +30,8 @@ def register(request: Request, runs: Sequence[Run], elsewhere: Sequence[str], no
     planned = dict.fromkeys([*stored, *(run.folder.name for run in runs), *elsewhere])
     report = dataclasses.asdict(runs[0].settings.report)
     results.write_experiment(
-        workdir, Experiment("pretrain", request.command, tuple(planned), tuple(notes), report)
+        workdir,
+        Experiment("pretrain", request.command, tuple(planned), tuple(notes), report, tuple(scored_with)),
     )
     # Every run is labelled with every setting that any command has swept here.
     swept = _swept([*stored.values(), *(run.config for run in runs)])
@@ -35,27 +43,39 @@ def register(request: Request, runs: Sequence[Run], elsewhere: Sequence[str], no
 
 def begin(run: Run) -> str:
     """Marks the run as running, unless nothing is left to do. Returns its status."""
-    summary, stored = results.read_summary(run.folder), stored_configs(run.folder.parent)
+    summary = results.read_summary(run.folder)
     if summary and (summary.status == "diverged" or summary.scored_with == run.suite.fingerprint):
         return summary.status
-    before = stored.get(run.folder.name, run.config)
-    own = sorted({*before.own, *run.config.own})
-    config = dataclasses.replace(run.config, swept=_swept([before, run.config]), own=own)
-    results.write_versioned(run.folder / "config.json", dataclasses.asdict(config))
-    run.corpus.tokenizer.save(run.folder / "tokenizer")
-    # A finished run keeps its scores until the new ones are ready.
+    if summary and summary.status == "finished" and not saved_steps(run.folder / "checkpoints"):
+        raise UserError(
+            f"{run.folder} is finished but its checkpoint is gone, so it cannot be scored again. "
+            "--report rebuilds the report from its old scores; delete the folder to train it afresh."
+        )
+    # A finished run keeps its scores, and the settings behind them, until the new ones are ready.
     if not (summary and summary.status == "finished"):
-        variant = {name: config.flat[name] for name in _swept([*stored.values(), config])}
-        results.write_summary(run.folder, _blank_summary(run, variant))
+        config = _write_config(run)
+        run.corpus.tokenizer.save(run.folder / "tokenizer")
+        swept = _swept([*stored_configs(run.folder.parent).values(), config])
+        results.write_summary(run.folder, _blank_summary(run, {name: config.flat[name] for name in swept}))
     return "running"
 
 
 def end(run: Run, **outcome: Any) -> None:
     summary = results.read_summary(run.folder)
     if outcome["status"] == "finished":
+        _write_config(run)
         outcome["scored_with"] = run.suite.fingerprint
     if summary and (summary.status != "finished" or outcome["status"] == "finished"):
         results.write_summary(run.folder, dataclasses.replace(summary, **outcome))
+
+
+def _write_config(run: Run) -> RunConfig:
+    path = run.folder / "config.json"
+    before = RunConfig(**results.read_versioned(path)) if path.exists() else run.config
+    own = sorted({*before.own, *run.config.own})
+    config = dataclasses.replace(run.config, swept=_swept([before, run.config]), own=own)
+    results.write_versioned(path, dataclasses.asdict(config))
+    return config
 
 
 def _blank_summary(run: Run, variant: dict[str, Any]) -> RunSummary:
@@ -71,6 +91,7 @@ def _blank_summary(run: Run, variant: dict[str, Any]) -> RunSummary:
         flops=plan.flops,
         seed=run.settings.seed,
         variant=variant,
+        epochs=run.corpus.epochs(plan.schedule.tokens),
     )
 
 

@@ -60,7 +60,6 @@ MODERN = {
     "optimizer.beta1": 0.8,
     "optimizer.weight_decay": 0.01,
     "train.schedule": "linear",
-    "train.warmup_steps": 0,
     "train.final_rate": 0.0,
 }
 
@@ -73,11 +72,18 @@ def modern_for_size(known: Mapping[str, Any]) -> dict[str, Any]:
     )
     length = known.get("train.length") or known.get("model.context", ModelSettings.context)
     step_tokens = known.get("train.batch_size", TrainSettings.batch_size) * length
-    return {
-        # Accelerators are fastest with heads of 128, but a narrow model needs several heads.
-        "model.head_width": 128 if width >= 768 else 64 if width >= 128 else 16,
-        # The optimizer takes care of the width. The layers' updates add up in the stream, so depth lowers the rate.
+    # Accelerators are fastest with heads of 128, but a narrow model needs several heads.
+    heads = {"model.head_width": 128 if width >= 768 else 64 if width >= 128 else 16}
+    if known.get("optimizer.name") == "adamw":
+        tuned_at = known.get("model.mup_base_width") or width
+        return heads | {
+            "optimizer.learning_rate": round(0.5 / max(tuned_at, 50), 6),
+            "train.warmup_fraction": 0.05,
+        }
+    return heads | {
+        # Muon takes care of the width. The layers' updates add up in the stream, so depth lowers the rate.
         "optimizer.learning_rate": round(0.05 * (4 / max(layers, 4)) ** 0.5, 4),
         # With fewer tokens a step than this, five steps would cost over a tenth of the time.
         "optimizer.muon_steps": 5 if step_tokens >= 40 * width else 3,
+        "train.warmup_steps": 0,
     }

@@ -45,7 +45,12 @@ def fields_of(cls: type) -> dict[str, Field]:
     fields = {}
     for name, field in _own_fields(cls):
         if dataclasses.is_dataclass(field.kind):
-            fields.update({f"{name}.{inner}": value for inner, value in fields_of(field.kind).items()})
+            fields.update(
+                {
+                    f"{name}.{inner}": value
+                    for inner, value in fields_of(typing.cast(type, field.kind)).items()
+                }
+            )
         else:
             fields[name] = field
     return fields

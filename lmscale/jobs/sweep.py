@@ -7,7 +7,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from lmscale import files
@@ -69,7 +69,9 @@ def expand(request: Request) -> list[Point]:
     names = [point.name for point in points]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise UserError(f"The sweep has the run {repeated[0]} twice: name each size and value once.")
-    return points
+    flats = [flatten(asdict(point.settings)) for point in points]
+    varying = {name for name, value in flats[0].items() if any(flat[name] != value for flat in flats)}
+    return [replace(point, own=tuple(sorted(varying.union(point.own)))) for point in points]
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def splash(
 
     _, length, heads, _ = query.shape
     shape = (length, length)
-    mask = tpu.CausalMask(shape) if causal else tpu.FullMask(shape)
+    mask: tpu.Mask = tpu.CausalMask(shape) if causal else tpu.FullMask(shape)
     if window:
         mask = tpu.LocalMask(shape, window_size=(window - 1, 0), offset=0)
     block = math.gcd(length, 512)
@@ -74,7 +74,9 @@ def cudnn(
     # JAX exposes cuDNN's packed layout only here.
     from jax._src.cudnn import fused_attention_stablehlo as fused
 
-    lengths, offsets = packed_layout(segments, most_segments or query.shape[1])
+    # JAX scales the keys' offsets by the number of query heads, and takes a single segment for the plain layout.
+    key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], axis=2) for x in (key, value))
+    lengths, offsets = packed_layout(segments, max(2, most_segments or query.shape[1]))
     return fused.dot_product_attention(
         query,
         key,
@@ -89,7 +91,9 @@ def cudnn(
 
 
 def packed_layout(segments: Int[Array, "batch length"], most_segments: int) -> tuple[Array, Array]:
-    """Each row's segment lengths and boundaries, padded with -1."""
+    """Each row's segment lengths and starts, padded with -1."""
     edges = jnp.pad(segments[:, 1:] != segments[:, :-1], ((0, 0), (1, 1)), constant_values=True)
     offsets = jax.vmap(lambda row: jnp.flatnonzero(row, size=most_segments + 1, fill_value=-1))(edges)
-    return jnp.where(offsets[:, 1:] >= 0, jnp.diff(offsets), -1), offsets
+    return jnp.where(offsets[:, 1:] >= 0, jnp.diff(offsets), -1), jnp.where(
+        offsets < segments.shape[1], offsets, -1
+    )

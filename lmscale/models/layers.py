@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +43,7 @@ def weight(
             value + std * jax.random.normal(module.make_rng("params"), shape) if std else value, axes
         )
 
-    return module.variable("params", name, draw).value
+    return cast(Array, module.variable("params", name, draw).value)
 
 
 def matrix_std(model: ModelSettings, fan_in: int, residual_output: bool) -> float:
@@ -111,8 +112,8 @@ def rotate(x: Float[Array, "batch length heads dim"], cos: Array, sin: Array, ro
     dim, half = x.shape[-1], rotary_dim // 2
     # A product with a signed permutation is exact, and several times faster than slicing and joining halves.
     partner = np.eye(dim, k=half) * (np.arange(dim) < rotary_dim)
-    partners = x.reshape(-1, dim) @ (partner - partner.T).astype(x.dtype)
-    return (x * cos + partners.reshape(x.shape) * sin).astype(x.dtype)
+    partners = x @ (partner - partner.T).astype(x.dtype)
+    return (x * cos + partners * sin).astype(x.dtype)
 
 
 def dropout(x: Array, rate: float, key: Array | None) -> Array:

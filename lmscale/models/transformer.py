@@ -1,6 +1,8 @@
 """Embeddings, a stack of blocks, and the output layer."""
 
 import functools
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -29,7 +31,7 @@ REMAT_POLICIES = {
 def unstack(tree: Any) -> list[Any]:
     """One tree per layer. Unlike indexing, its gradient is a single concatenation."""
     leaves, structure = jax.tree.flatten(tree)
-    return [structure.unflatten(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
+    return [jax.tree.unflatten(structure, layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
 
 
 class Transformer(nn.Module):
@@ -57,7 +59,7 @@ class Transformer(nn.Module):
         keys = None if dropout_key is None else jax.random.split(dropout_key, model.layers + 1)
         x = dropout(self._embed(tokens, positions), model.dropout, None if keys is None else keys[-1])
         around = Surroundings(
-            (visibility or Visibility()).replace(positions=positions),
+            replace(visibility or Visibility(), positions=positions),
             rotary_angles(model, positions) if model.positions == "rotary" else None,
         )
         with full_precision(self.execution.precision):
@@ -107,10 +109,10 @@ class Transformer(nn.Module):
         # Jitted so that unrolled layers are traced once, not once each.
         @functools.partial(jax.jit, static_argnums=0)
         def layer(window: int | None, x: Array, around: Surroundings, own: tuple[Any, Any, Any]) -> Any:
-            around = around.replace(visibility=around.visibility.replace(window=window))
+            around = replace(around, visibility=replace(around.visibility, window=window))
             return block.apply({"params": own[0]}, x, around, *own[1:])
 
-        run = layer
+        run: Callable[..., Any] = layer
         if execution.remat != "none":
             policy = REMAT_POLICIES[execution.remat]
             run = jax.checkpoint(layer, policy=policy, static_argnums=(0,), prevent_cse=not execution.scan)

@@ -1,6 +1,7 @@
 """What the train step needs from an objective."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from jaxtyping import Array
@@ -8,7 +9,8 @@ from jaxtyping import Array
 Batch = Mapping[str, Any]  # arrays whose first axis is the rows
 
 
-class Term(NamedTuple):
+@dataclass(frozen=True)
+class Term:
     """One part of a loss. It is never a mean: the step divides by the count over the whole batch."""
 
     sum: Array

@@ -8,13 +8,17 @@ import os
 import threading
 import time
 import traceback
+import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from etils import epath
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from lmscale import files
 from lmscale.errors import Stopped, UserError
 from lmscale.parallel.cluster import ClusterSettings
 
@@ -84,6 +88,22 @@ def from_primary(decide: Callable[[], T]) -> T:
     if "error" in outcome:
         raise UserError(outcome["error"])
     return outcome["result"]
+
+
+def require_shared(folder: epath.Path) -> None:
+    """Hosts that saw different files would take different steps, and wait for each other for ever."""
+
+    def leave_marker() -> str:
+        files.write_atomically(marker := folder / f".{uuid.uuid4().hex}.marker", "")
+        return marker.name
+
+    marker = folder / from_primary(leave_marker)
+    seen = multihost_utils.process_allgather(np.int32(marker.exists()))
+    from_primary(marker.unlink)
+    if not seen.all():
+        raise UserError(
+            f"Host {seen.argmin()} does not see {folder}. Give a --workdir on a shared disk or gs://."
+        )
 
 
 def highest(value: int, mesh: Mesh) -> Any:

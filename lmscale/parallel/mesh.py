@@ -9,6 +9,7 @@ from typing import Annotated, NamedTuple
 
 import jax
 import psutil
+from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from lmscale.errors import UserError, require_positive
@@ -86,7 +87,7 @@ def choose_shape(
     rows: int | None = None,
     weight_share: float = WEIGHT_SHARE,
 ) -> MeshShape:
-    """Data parallelism is cheapest; fsdp is added to fit the weights, and tensor when `rows` are too few to go round."""
+    """Data parallelism is cheapest; fsdp is added to fit the weights, and tensor if `rows` do not go round."""
     devices = machine.devices
     divisors = [n for n in range(1, devices + 1) if devices % n == 0]
     shapes = [
@@ -120,7 +121,9 @@ def choose_shape(
 
 
 def build_mesh(shape: MeshShape, devices: Sequence[jax.Device] | None = None) -> Mesh:
-    return jax.make_mesh(tuple(shape), MESH_AXES, axis_types=_AUTO, devices=devices)
+    # Not jax.make_mesh, which refuses several GPU nodes, and shapes that cut across a TPU slice's own axes.
+    grid = mesh_utils.create_device_mesh(tuple(shape), devices, allow_split_physical_axes=True)
+    return Mesh(grid, MESH_AXES, axis_types=_AUTO)
 
 
 def abstract_mesh(shape: MeshShape) -> AbstractMesh:

@@ -160,5 +160,7 @@ def _shared_keys(panels: Panels) -> list[Line2D]:
     marks = [mark for _, marks in panels for mark in marks]
     keys = [style.key("chance", **style.CHANCE)] if scores.chance(marks) is not None else []
     if any(mark.truncated for mark in marks):
-        keys.append(style.key("not all shots fitted", color=style.INK, marker="o", mfc="white", linestyle=""))
+        keys.append(
+            style.key("cut to fit the context", color=style.INK, marker="o", mfc="white", linestyle="")
+        )
     return keys

@@ -44,11 +44,12 @@ class Mark:
     value: float
     stderr: float | None
     baseline: float | None
-    truncated: bool  # fewer demonstrations fitted the context than were asked for
+    truncated: bool  # demonstrations or the start of a prompt did not fit the context
 
 
 def is_truncated(score: Score) -> bool:
-    return score.shots is not None and score.shots_used is not None and score.shots_used < score.shots
+    lost_shots = score.shots is not None and score.shots_used is not None and score.shots_used < score.shots
+    return lost_shots or bool(score.truncated)
 
 
 def marks_of(run: RunSummary) -> list[Mark]:

@@ -50,6 +50,13 @@ def read_sweep(workdir: epath.Path) -> Sweep:
     if table := run_table.load(workdir):
         return sweep_of_table(workdir, experiment, table)
     runs = [_size_from_shape(run) for run in _told_apart_by_data(workdir, runs)]
+    runs, notes = _without_outdated_scores(runs, experiment.scored_with)
+    if repeating := [run for run in runs if (run.epochs or 0) > 1]:
+        most = max(repeating, key=lambda run: run.epochs or 0)
+        notes.append(
+            f"Text is repeated in {len(repeating)} run(s): {most.name} makes {most.epochs:,.1f} passes over it."
+        )
+    experiment = dataclasses.replace(experiment, notes=(*experiment.notes, *notes))
     healthy = [run.name for run in runs if run.status in ("running", "finished")]
     metrics = {name: results.read_metrics(workdir / name) for name in healthy}
     return Sweep(workdir, experiment, ReportSettings.from_stored(experiment.report), runs, metrics)
@@ -72,6 +79,24 @@ def sweep_of_table(workdir: epath.Path, experiment: Experiment, table: RunTable)
         for row in sorted(table.rows, key=lambda row: (row.params, row.tokens))
     ]
     return Sweep(workdir, experiment, ReportSettings.from_stored(experiment.report), runs, table=table)
+
+
+def _without_outdated_scores(
+    runs: list[RunSummary], current: Collection[str]
+) -> tuple[list[RunSummary], list[str]]:
+    """New tasks or settings reach the runs one by one. Scores from before must not stand beside the new ones."""
+    kept, outdated = [], []
+    for run in runs:
+        losses = tuple(score for score in run.scores if score.task == "validation")
+        if current and run.scored_with not in current and losses != run.scores:
+            run = dataclasses.replace(run, scores=losses)
+            outdated.append(run.name)
+        kept.append(run)
+    note = (
+        f"The task scores of {', '.join(outdated)} are left out: they were made with other settings, data or code "
+        "than the latest command's. Include those runs in the command to score them again."
+    )
+    return kept, [note] * bool(outdated)
 
 
 def _told_apart_by_data(workdir: epath.Path, runs: list[RunSummary]) -> list[RunSummary]:

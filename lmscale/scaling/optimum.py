@@ -25,8 +25,11 @@ class FlopsPerToken:
         params = np.array([float(point.params) for point in points])
         excess = np.log([point.flops / (6 * point.params * point.tokens) for point in points])
         self.smallest = params.min()
-        self.constant = excess.mean() if np.ptp(excess) < 0.01 else 0.0
-        self.fading = np.linalg.lstsq(self._terms(params), excess - self.constant)[0]
+        terms = self._terms(params)
+        unexplained = excess - terms @ np.linalg.lstsq(terms, excess)[0]
+        # FLOPs in a table are often rounded, so one ratio need only fit about as well as the fading shares.
+        self.constant = excess.mean() if excess.std() < max(0.003, 1.2 * unexplained.std()) else 0.0
+        self.fading = np.zeros(2) if self.constant else np.linalg.lstsq(terms, excess)[0]
 
     def _terms(self, params: np.ndarray) -> np.ndarray:
         width = np.cbrt(np.maximum(params / self.smallest, 0.25))  # not trusted far below the smallest run

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
@@ -60,7 +60,7 @@ def most_documents_in_a_row(offsets: np.ndarray, length: int) -> int:
     return min(length, 1 << (most - 1).bit_length())
 
 
-def prefetched(make: Callable[[int], T], steps: Iterable[int], ahead: int = 2) -> Iterator[tuple[int, T]]:
+def prefetched(make: Callable[[int], T], steps: Iterable[int], ahead: int = 2) -> Generator[tuple[int, T]]:
     with ThreadPoolExecutor(1, "lmscale-input") as pool:
         queue: collections.deque = collections.deque()
         for step in steps:

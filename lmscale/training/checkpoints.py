@@ -22,8 +22,12 @@ def saved_steps(folder: epath.Path) -> list[int]:
     """The complete checkpoints. Looking changes nothing, so it is safe beside a run that is saving."""
     if not folder.exists():
         return []
+    # A damaged one must count, or its run would silently start over. On a disk Orbax gives a folder its
+    # number once it is complete; in a bucket it adds a file.
+    numbered = [path for path in folder.iterdir() if path.name.isdigit()]
+    in_bucket = "://" in str(folder)
     return sorted(
-        int(path.name) for path in folder.iterdir() if path.name.isdigit() and ocp.is_orbax_checkpoint(path)
+        int(path.name) for path in numbered if not in_bucket or (path / "commit_success.txt").exists()
     )
 
 
@@ -95,7 +99,9 @@ def restore_state(checkpoint: epath.Path, abstract: TrainState) -> TrainState:
     wanted = _parts(abstract)
     loaded = _load(checkpoint, wanted)
     rest = abstract._replace(variables=abstract.variables._replace(params=None))
-    state = jax.tree.structure(rest).unflatten(loaded["training"][name] for name in wanted["training"])
+    state = jax.tree.unflatten(
+        jax.tree.structure(rest), [loaded["training"][name] for name in wanted["training"]]
+    )
     return state._replace(variables=state.variables._replace(params=loaded["params"]))
 
 
@@ -120,7 +126,8 @@ def _load(checkpoint: epath.Path, wanted: dict[str, Any]) -> dict[str, Any]:
         raise
     except Exception as error:  # Orbax passes on whatever its storage layer raised.
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
-        raise UserError(
+        # Hosts carry on after a UserError, which all of them meet. This may be one host's alone.
+        raise (UserError if jax.process_count() == 1 else OSError)(
             f"The checkpoint {checkpoint} cannot be read ({cause}). If it is damaged, move it away: "
             "training then resumes from the one before, or from the start."
         ) from error

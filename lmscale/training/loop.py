@@ -52,6 +52,7 @@ class Loop:
     trainer: Trainer
     plan: Plan
     batch: Callable[[int], Batch]
+    epochs: Callable[[int], float]  # passes over the text after that many tokens
     peak_rate: float
     seed: int
     save: Callable[[int, TrainState], None]
@@ -77,12 +78,13 @@ class Loop:
             for step, batch in batches:
                 hosts.doing(f"step {step}")
                 state = self._dispatch(step, state, batch)
-                if self.profile_folder and step - start in (1, 1 + PROFILED_STEPS):
+                if self.profile_folder and step == start + 1:
                     self._settle(0)
-                    profile.close() if step - start > 1 else profile.enter_context(
-                        jax.profiler.trace(self.profile_folder)
-                    )
-                self._settle(STEPS_AHEAD)
+                    profile.enter_context(jax.profiler.trace(self.profile_folder))
+                if self.profile_folder and step == start + 1 + PROFILED_STEPS:
+                    self._settle(0)
+                    profile.close()
+                self._settle(self._steps_ahead)
                 saving = self._wish or step == schedule.steps or (every and step % every == 0)
                 if saving or any(observer.due(step) for observer in self.observers):
                     self._settle(0)
@@ -93,6 +95,14 @@ class Loop:
                     self._observe(step, state)
                     self._wish, self._clock = CARRY_ON, (schedule.tokens_after(step), time.monotonic())
         return state
+
+    @property
+    def _steps_ahead(self) -> int:
+        """On a CPU every queued step takes its working memory at once, which only small ones can afford."""
+        memory = self.plan.memory
+        return (
+            0 if self.plan.machine.platform == "cpu" and memory.total - memory.state > 2**28 else STEPS_AHEAD
+        )
 
     def _dispatch(self, step: int, state: TrainState, batch: Batch) -> TrainState:
         rate = np.float32(self.peak_rate * self.plan.schedule.rate(step))
@@ -128,6 +138,7 @@ class Loop:
         tokens, now = schedule.tokens_after(step), time.monotonic()
         in_a_row, skipped = metrics.pop("skipped_in_a_row"), metrics.pop("skipped")
         line = self._place(step) | metrics | {"learning_rate": self.peak_rate * schedule.rate(step)}
+        line["epochs"] = self.epochs(tokens)
         if self._clock and tokens > self._clock[0]:
             line["tokens_per_second"] = speed = (tokens - self._clock[0]) / (now - self._clock[1])
             if chip := chip_for(plan.machine.kind):

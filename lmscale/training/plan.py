@@ -42,8 +42,13 @@ class Plan:
         return self.flops_per_token * self.schedule.tokens
 
     @property
+    def needed_bytes(self) -> float:
+        """On a CPU the heap, which is never trimmed, ends up holding a step's working memory twice."""
+        return self.memory.total + (self.memory.total - self.memory.state) * (self.machine.platform == "cpu")
+
+    @property
     def fits(self) -> bool:
-        return self.memory.total <= USABLE_SHARE * self.machine.memory_bytes
+        return self.needed_bytes <= USABLE_SHARE * self.machine.memory_bytes
 
     @property
     def filled_share(self) -> float:
@@ -74,7 +79,7 @@ def make_plan(
             if plan.fits:
                 return plan
             plans.append(plan)
-    return min(plans, key=lambda plan: plan.memory.total)
+    return min(plans, key=lambda plan: plan.needed_bytes)
 
 
 def _candidates(

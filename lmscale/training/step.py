@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import linen as nn
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from lmscale.objectives.base import Batch, Objective, Variables
@@ -38,7 +38,7 @@ class Trainer:
 
     objective: Objective
     optimizer: optax.GradientTransformation
-    mesh: Mesh | AbstractMesh
+    mesh: Mesh  # or an AbstractMesh, to lower the step without devices
     clip_norm: float | None = None
     platform: str = "cpu"
 
@@ -54,7 +54,7 @@ class Trainer:
     def abstract_state(self) -> TrainState:
         """Shapes and shardings, with nothing allocated."""
         state = jax.eval_shape(self._state_of, self._boxed)
-        replicated = NamedSharding(self.mesh, PartitionSpec())
+        replicated: Any = NamedSharding(self.mesh, PartitionSpec())
         by_path = dict(jax.tree.leaves_with_path(self._gradient_shardings))
 
         def like_its_parameter(path: tuple[Any, ...], _: Any) -> NamedSharding:
@@ -80,7 +80,7 @@ class Trainer:
         return TrainState(variables, self.optimizer.init(variables.params), jnp.int32(0), jnp.int32(0))
 
     @cached_property
-    def init(self) -> Callable[[int], TrainState]:
+    def init(self) -> Callable[[Any], TrainState]:
         """From a seed. Each device draws only its own part, and the values do not depend on the mesh."""
         return jax.jit(
             lambda seed: self._state_of(self.objective.init(jax.random.key(seed))),
@@ -129,7 +129,7 @@ class Trainer:
         def counts_of(one: tuple[Batch, Array]) -> Mapping[str, Array]:
             return {name: term.count for name, term in self.objective.terms(variables, *one)[0].items()}
 
-        def loss_of(params: Any, carried: Any, one: tuple[Batch, Array], counts: Any) -> tuple[Array, Any]:
+        def loss_of(params: Any, carried: Any, one: tuple[Batch, Array], counts: Any) -> tuple[Any, Any]:
             terms, carried = self.objective.terms(Variables(params, variables.frozen, carried), *one)
             means = {
                 name: t.sum / jnp.maximum(counts[name] if counts else t.count, 1) for name, t in terms.items()

@@ -40,6 +40,16 @@ def test_a_copy_in_the_training_file_with_its_choices_reordered_is_not_shown(tmp
         assert set(prefixes(suite, 1)) == {"Answer well.\n\nQ: other\nA: x\n\n"}
 
 
+def test_a_copy_with_other_wrong_choices_is_not_shown(tmp_path):
+    task = write_jsonl(tmp_path / "task.jsonl", [{"question": "same", "a": "x", "b": "y", "answer": "x"}])
+    write_jsonl(
+        tmp_path / "task.train.jsonl",
+        [{"question": q, "a": "x", "b": "z", "answer": "x"} for q in ("same", "other")],
+    )
+    for seed in range(6):
+        assert "same" not in prefixes(suite_of(task, shots=(1,), template=CHOICE, seed=seed), 1)[0]
+
+
 def test_three_items_give_two_shots_but_not_three(tmp_path):
     task = numbered(tmp_path, 3)
     assert [prefix.count("Q:") for prefix in prefixes(suite_of(task, shots=(2,)), 2)] == [2, 2, 2]

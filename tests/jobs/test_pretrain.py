@@ -3,6 +3,7 @@
 import csv
 import json
 import logging
+import shutil
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from lmscale import cli
 from lmscale.errors import Stopped
 from lmscale.jobs import pretrain, pretrain_run
 from lmscale.jobs.workdir import locked
+from lmscale.report.sweep import read_sweep
 from tests.commands import arguments, metrics, summary, weights
 
 
@@ -74,6 +76,30 @@ def test_new_tasks_score_a_finished_run_without_training_it(tmp_path, batches, c
     after = summary(tmp_path / "tiny-seed=0")["scores"]
     assert len(batches) == 40
     assert (after[:2], after[2]["task"]) == (before, "rule_copy")
+
+
+def test_a_report_never_mixes_old_and_new_scores(tmp_path, batches):
+    sweep = {"sweep__seed": "0,1", "eval__tasks": "rule_copy", "eval__shots": "0"}
+    train(tmp_path, eval__limit=4, **sweep)
+    assert cli.execute([*arguments(tmp_path, eval__limit=6, **sweep), "--only=tiny-seed=0"]) == 0
+    report = read_sweep(epath.Path(tmp_path))
+    assert [[score.items for score in run.scores[2:] if score.primary] for run in report.runs] == [[6], []]
+    assert "tiny-seed=1 are left out" in report.experiment.notes[-1]
+
+
+def test_a_sweep_of_optimizers_can_be_done_in_parts(tmp_path, batches):
+    words = arguments(tmp_path, train__steps=2, recipe="modern", sweep__optimizer__name="muon,adamw")
+    assert cli.execute([*words, "--only=tiny-name=muon"]) == cli.execute(words) == 0
+    assert metrics(tmp_path / "tiny-name=adamw", "learning_rate")[1] <= 0.01
+
+
+def test_a_finished_run_without_its_checkpoint_is_not_trained_again(tmp_path, batches, capsys):
+    train(tmp_path)
+    shutil.rmtree(tmp_path / "tiny/checkpoints")
+    assert train(tmp_path) == 0
+    assert train(tmp_path, eval__tasks="rule_copy") == 2
+    assert "its checkpoint is gone" in capsys.readouterr().err
+    assert len(batches) == len(metrics(tmp_path / "tiny")) == 20
 
 
 def test_another_experiment_is_refused_and_nothing_changes(tmp_path, batches, capsys):

@@ -68,16 +68,20 @@ def test_splash_equals_plain_attention(case):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_cudnn_equals_plain_attention(case):
-    arrays, segments = inputs(512, dim=64, dtype=jnp.bfloat16)
+    arrays, segments = inputs(512, kv_heads=1, dim=64, dtype=jnp.bfloat16)
     visibility, execution = visibility_of(case, segments), Execution("gpu", "bfloat16", most_segments=32)
     actual = with_gradients(lambda *x: attend(*x, visibility, execution), arrays)
     assert_trees_close(actual, with_gradients(reference(visibility), arrays), 0.1)
 
 
-def test_packed_layout_lists_each_document():
-    lengths, offsets = flash.packed_layout(jnp.array([[1, 1, 2, 3, 3, 3], [1, 1, 1, 1, 1, 1]]), 3)
-    assert lengths.tolist() == [[2, 1, 3], [6, -1, -1]]
-    assert offsets.tolist() == [[0, 2, 3, 6], [0, 6, -1, -1]]
+def test_jax_reads_the_packed_layout_as_each_documents_span():
+    from jax._src.cudnn.fused_attention_stablehlo import _fix_seqlen_offsets
+
+    lengths, offsets = flash.packed_layout(jnp.array([[1, 1, 1, 1, 1, 1], [1, 1, 2, 3, 3, 3]]), 3)
+    heads = jnp.zeros((2, 6, 1, 1))
+    lengths, _, starts, _ = _fix_seqlen_offsets(lengths, lengths, offsets, offsets, heads, heads)
+    assert lengths.ravel().tolist() == [6, 2, 1, 3, 0, 0]
+    assert starts.ravel().tolist() == [0, 6, 8, 9, 12, 12, 12, 12]
 
 
 def test_a_missed_kernel_has_a_reason():

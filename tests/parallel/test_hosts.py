@@ -24,8 +24,8 @@ def start_both(workdir, *flags, **changes):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         cluster = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--processes=2", *flags]
-    words = arguments(workdir, **SETTINGS | {"mesh__fsdp": 2} | changes)
-    return [start([*words, *cluster, f"--process_id={index}"], devices=2) for index in range(2)]
+    words = [*arguments(workdir, **SETTINGS | {"mesh__fsdp": 2} | changes), *cluster, "--process_id={index}"]
+    return [start([word.format(index=index) for word in words], devices=2) for index in range(2)]
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +73,11 @@ def test_a_notice_during_evaluation_saves_and_one_host_can_finish(tmp_path, alon
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["50"]
     finish(start(arguments(tmp_path, **SETTINGS)))
     assert_same_results(run, alone)
+
+
+def test_a_workdir_that_one_host_cannot_see_is_refused(tmp_path):
+    processes = start_both(tmp_path / "host{index}")
+    assert all("Host 1 does not see" in finish(process, 2) for process in processes)
 
 
 def test_a_stalled_host_is_noticed(tmp_path):

@@ -146,7 +146,7 @@ class Published:
         rows, partial = found
         if partial:
             log.info("%s holds only an excerpt of %s, or a stand-in, to demonstrate with.", data_dir, wanted)
-        return rows, ""
+        return rows, "other_demonstrations" if partial else ""
 
     def _wanted(self, names: str) -> str:
         return f"{self.local.folder}/{names.split(' | ')[0].replace(' + ', ' and ')}"

@@ -209,7 +209,7 @@ def _record_rows(row: Row) -> list[Row]:
     ]
 
 
-def _record(row: Row, bullet: str = "- ", gap: str = "") -> Item:
+def _record(row: Row, bullet: str = "- ", gap: str = "", grouped: bool = True) -> Item:
     story, *highlights = row["passage"].strip().split("\n@highlight\n")
     entities, answers = sorted(set(row["entities"])), sorted(set(row["answers"]))
     shown, *choices = (
@@ -223,6 +223,7 @@ def _record(row: Row, bullet: str = "- ", gap: str = "") -> Item:
         gap,
         names=tuple(entities),
         shown=shown,
+        group=story if grouped else "",
     )
 
 
@@ -230,7 +231,10 @@ RECORD = Task(
     "record",
     _data("ReCoRD", _record_rows),
     Form(_record, Choose(_PER_TOKEN.accuracies, leading=SQUAD_METRICS[::-1])),
-    Form(functools.partial(_record, bullet="  - ", gap=" "), Choose(("acc",), leading=SQUAD_METRICS)),
+    Form(
+        functools.partial(_record, bullet="  - ", gap=" ", grouped=False),
+        Choose(("acc",), leading=SQUAD_METRICS),
+    ),
 )
 
 SUPERGLUE = [BOOLQ, CB, COPA, MULTIRC, RECORD, RTE, WIC, WSC]
