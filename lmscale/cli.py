@@ -24,6 +24,8 @@ logger = logging.getLogger("lmscale")
 
 
 def main() -> NoReturn:
+    """The process's entry point. From other code, call `execute`."""
+    runtime.restart_with_allocator()
     runtime.tune_process()
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     logger.addHandler(_StandardError())

@@ -27,7 +27,7 @@ def family(
         config.trial = {
             "data": {"tokenizer": "bytes"},
             "train": {
-                "steps": 120,
+                "steps": 80,
                 "batch_size": 4,
                 "length": 128,
                 "ramp_fraction": 0,

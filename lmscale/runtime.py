@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+import sys
+from importlib.util import find_spec
 
 from lmscale import files
 
@@ -19,10 +21,28 @@ def tune_process() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
 
 
+def restart_with_allocator() -> None:
+    """Replaces this process by the same command, with settings that glibc reads only at start-up.
+
+    Its caches of small blocks hold on to slivers beside XLA's large buffers. Those then cannot be reused, and
+    the heap grows by a step's whole working memory, several times over. Huge pages make it quicker to fill.
+    """
+    tunables = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"
+    if _allocator_is_ours() and "GLIBC_TUNABLES" not in os.environ:
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": tunables})
+
+
 def _keep_freed_memory() -> None:
     """glibc returns XLA's large buffers to the system after each step, and faults them in again in the next."""
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+    if _allocator_is_ours():
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
         mallopt(_M_ARENA_MAX, 1)
+
+
+def _allocator_is_ours() -> bool:
+    """Beside an accelerator the host holds no large buffers, and one arena would only slow its many threads."""
+    accelerated = os.environ.get("JAX_PLATFORMS") != "cpu" and any(map(find_spec, ("jax_plugins", "libtpu")))
+    chosen_by_user = any(name.startswith("MALLOC_") for name in os.environ)
+    return platform.libc_ver()[0] == "glibc" and not accelerated and not chosen_by_user

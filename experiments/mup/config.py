@@ -15,5 +15,5 @@ def get_config(argument: str = "adamw") -> ConfigDict:
         config.model.mup_base_width = WIDTHS[0]
     config.paper = {"train": {"warmup_fraction": 0.1}}
     config.data = {"tokenizer": "bytes"}
-    config.train = {"steps": 300, "batch_size": 8, "validation_tokens": 2**15}
+    config.train = {"steps": 200, "batch_size": 8, "validation_tokens": 2**15}
     return config

@@ -46,5 +46,6 @@ def time_step(arguments: list[str], untimed_steps: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
+    runtime.restart_with_allocator()
     runtime.tune_process()
     print(json.dumps(time_step(**json.loads(sys.argv[1]))))

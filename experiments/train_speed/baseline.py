@@ -116,6 +116,7 @@ def train(case: Case, source: str, steps: int, rate: float, validate: bool) -> d
 
 
 if __name__ == "__main__":
+    runtime.restart_with_allocator()
     runtime.tune_process()  # The allocator's settings help PyTorch too, so it gets them.
     arguments = json.loads(sys.argv[1])
     print(json.dumps(train(Case(**arguments.pop("case")), **arguments)))

@@ -172,7 +172,7 @@ def main() -> None:
     parser.add_argument("--workdir", type=pathlib.Path, default="experiments/runs/train_speed")
     options = parser.parse_args()
     if options.device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
     speeds, races = [], []
     for name in options.cases.split(",") if options.cases else CASES[options.device]:
         case = CASES[options.device][name]
