@@ -28,10 +28,10 @@ class Score:
     primary: bool = False  # the task's headline metric, which plots and averages use
     items: int | None = None
     shots_used: float | None = None  # mean number of demonstrations that fitted the context
-    truncated: float | None = None  # share of the prompts that lost their start
-    max_tokens: int | None = None  # that a generated answer could have
     synthetic: bool = False
     records: str | None = None  # the per-item file, relative to the run's folder
+    truncated: float | None = None  # share of the prompts that lost their start
+    max_tokens: int | None = None  # that a generated answer could have
 
 
 @dataclass(frozen=True)
