@@ -14,4 +14,6 @@ def test_the_wheel_lists_every_package():
 def test_the_wheel_takes_every_data_file():
     others = [path for path in (ROOT / "lmscale").rglob("*.*") if path.suffix not in (".py", ".pyc")]
     patterns = PROJECT["package-data"]["*"]
-    assert others and all(any(pathlib.PurePath(path).match(pattern) for pattern in patterns) for path in others)
+    assert others and all(
+        any(pathlib.PurePath(path).match(pattern) for pattern in patterns) for path in others
+    )

@@ -90,7 +90,8 @@ class Bench:
         }
 
 
-def throughput(name: str, bench: Bench) -> list[str]:
+def throughput(name: str, bench: Bench) -> tuple[list[str], Measured]:
+    """The table's row, and the baseline's figures."""
     case = bench.case
     steps = case.untimed_steps + case.timed_steps
     rounds = [
@@ -125,10 +126,11 @@ def throughput(name: str, bench: Bench) -> list[str]:
         theirs["step_seconds"] / ours["step_seconds"],
         ours["step_seconds"] / bare["step_seconds"] - 1,
     )
-    return [name, speed, f"**{ratio:.2f}×**", *rest, f"{overhead:+.1%}"]
+    return [name, speed, f"**{ratio:.2f}×**", *rest, f"{overhead:+.1%}"], theirs
 
 
-def race(name: str, bench: Bench, losses_file: pathlib.Path) -> list[str]:
+def race(name: str, bench: Bench, losses_file: pathlib.Path, baseline: Measured) -> list[str]:
+    """Losses from an earlier run are reused. The time of a step is always this run's: the fastest seen."""
     case = bench.case
     losses = files.read_json(losses_file) if losses_file.exists() else {}
     timed = {}
@@ -137,8 +139,8 @@ def race(name: str, bench: Bench, losses_file: pathlib.Path) -> list[str]:
             timed[rate] = bench.baseline(case.race_steps, rate, validate=True)
             files.write_json(losses_file, losses := losses | {str(rate): timed[rate]["val_loss"]})
     best = min(case.rates, key=lambda rate: losses[str(rate)])
-    theirs = timed.get(best) or bench.baseline(case.race_steps, best, validate=True)
-    goal = min(theirs["val_loss"], losses[str(best)])
+    theirs = min([baseline, *timed.values()], key=lambda measured: measured["step_seconds"])
+    goal = losses[str(best)]
 
     tried: dict[int, Measured] = {}
 
@@ -183,13 +185,13 @@ def main() -> None:
             )
         with tempfile.TemporaryDirectory() as scratch:
             bench = Bench(case, options.source, pathlib.Path(scratch))
-            speeds.append(throughput(name, bench))
+            row, baseline = throughput(name, bench)
+            speeds.append(row)
             print(speeds[-1], file=sys.stderr)
             if case.race_steps and not options.no_race:
-                key = files.fingerprint(
-                    [corpus.fingerprint, dataclasses.astuple(dataclasses.replace(case, rates=()))]
-                )
-                races.append(race(name, bench, options.workdir / f"baseline-{name}-{key}.json"))
+                shape = [case.layers, case.width, case.heads, case.vocab, case.batch, case.length]
+                key = files.fingerprint([corpus.fingerprint, shape, case.race_steps, case.validation_tokens])
+                races.append(race(name, bench, options.workdir / f"baseline-{name}-{key}.json", baseline))
                 print(races[-1], file=sys.stderr)
     print("Each pair is lmscale / PyTorch.\n")
     print(

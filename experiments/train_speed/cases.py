@@ -30,7 +30,7 @@ CASES = {
         "1M": Case(
             4, 128, 4, 2048, 16, 128, 2048, 100, race_steps=1000, rates=(1e-3, 2e-3, 4e-3, 8e-3), rounds=3
         ),
-        "5M": Case(6, 256, 4, 2048, 16, 128, 2048, 20, race_steps=400, rates=(5e-4, 1e-3, 2e-3, 4e-3)),
+        "5M": Case(6, 256, 4, 2048, 16, 128, 2048, 40, race_steps=400, rates=(5e-4, 1e-3, 2e-3, 4e-3)),
         "124M": Case(12, 768, 12, 50257, 4, 512, 2048, 4, untimed_steps=4, validation_tokens=512),
     },
     "gpu": {
