@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-SIZES = {"1x16": (1, 16), "2x16": (2, 16), "2x32": (2, 32), "2x48": (2, 48), "3x64": (3, 64)}
+SIZES = {"1x16": (1, 16), "2x16": (2, 16), "2x32": (2, 32), "3x48": (3, 48), "4x64": (4, 64)}
 
 
 def get_config() -> ConfigDict:

@@ -1,4 +1,4 @@
-"""The best learning rate over an 8× range of widths: config.py:adamw, :muon, or :standard without µP."""
+"""The best learning rate over an 8× range of widths: config.py:adamw or config.py:muon."""
 
 from ml_collections import ConfigDict
 
@@ -6,7 +6,7 @@ WIDTHS = (32, 64, 128, 256)
 
 
 def get_config(argument: str = "adamw") -> ConfigDict:
-    lowest_rate = {"adamw": 2e-3, "standard": 5e-4, "muon": 0.00625}[argument]
+    lowest_rate = {"adamw": 2e-3, "muon": 0.00625}[argument]
     config = ConfigDict({"name": f"mup-{argument}", "recipe": "modern" if argument == "muon" else "paper"})
     config.runs = [{"name": f"width{width}", "model": {"width": width}} for width in WIDTHS]
     config.sweep = {"optimizer": {"learning_rate": [lowest_rate * 2**step for step in range(5)]}}
