@@ -107,9 +107,8 @@ def read_experiment(workdir: epath.Path) -> Experiment | None:
     if not (workdir / "experiment.json").exists():
         return None
     content = read_versioned(workdir / "experiment.json")
-    return Experiment(
-        **{name: tuple(value) if isinstance(value, list) else value for name, value in content.items()}
-    )
+    content.update({name: tuple(value) for name, value in content.items() if isinstance(value, list)})
+    return Experiment(**content)
 
 
 def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
