@@ -44,11 +44,11 @@ class Work(NamedTuple):
 
 
 ROWS = {
-    "lambada": Work("LAMBADA, zero-shot", "lambada", 0, "redrawn", 200, 3),
-    "arc": Work("ARC-Easy, zero-shot", "arc_easy", 0, "redrawn", 200, 8),
-    "arc5": Work("ARC-Easy, 5 shots redrawn per item", "arc_easy", 5, "redrawn", 40, 10),
+    "lambada": Work("LAMBADA, zero-shot", "lambada", 0, "redrawn", 128, 3),
+    "arc": Work("ARC-Easy, zero-shot", "arc_easy", 0, "redrawn", 128, 8),
+    "arc5": Work("ARC-Easy, 5 shots redrawn per item", "arc_easy", 5, "redrawn", 32, 10),
     "arc10": Work("ARC-Easy, 10 fixed shots", "arc_easy", 10, "fixed", 48, 40),
-    "nq": Work("Natural Questions, 5 fixed shots, generation", "nq_open", 5, "fixed", 128, 4),
+    "nq": Work("Natural Questions, 5 fixed shots, generation", "nq_open", 5, "fixed", 64, 4),
 }
 
 
