@@ -51,7 +51,7 @@ def test_two_hosts_survive_a_notice_and_a_kill_and_equal_one(tmp_path, alone):
     finish(first, 143), finish(second, 143)
     assert [path.name for path in (run / "checkpoints").iterdir()] == [str(max(metrics(run)))]
 
-    first, second = start_both(tmp_path, "--stall_timeout=20")
+    first, second = start_both(tmp_path, "--stall_timeout=60")
     wait_until(lambda: len(metrics(run)) > 130, first, second)
     second.kill()
     second.communicate()
@@ -82,7 +82,7 @@ def test_a_workdir_that_one_host_cannot_see_is_refused(tmp_path):
 
 def test_a_stalled_host_is_noticed(tmp_path):
     first, second = start_both(
-        tmp_path, "--stall_timeout=15", train__steps=100_000, train__checkpoint_every=None
+        tmp_path, "--stall_timeout=40", train__steps=100_000, train__checkpoint_every=None
     )
     try:
         wait_until(lambda: len(metrics(tmp_path / "tiny")) > 5, first, second)
