@@ -11,12 +11,12 @@ from lmscale.jobs.request import Request
 from lmscale.jobs.settings import flatten
 from lmscale.jobs.sweep import BUDGETS, Point, expand
 from lmscale.jobs.vocabulary import planned_model
-from lmscale.parallel.hardware import PRICE_ASSUMPTION, Target, chip_for, parse_target
+from lmscale.parallel.hardware import GIB, PRICE_ASSUMPTION, Target, chip_for, parse_target
 from lmscale.parallel.mesh import Machine, this_machine
 from lmscale.report import notation
 from lmscale.runtime import GPU_MEMORY_SHARE
 from lmscale.scaling.accounting import count_params, flops_per_token
-from lmscale.training.memory import GIB, USABLE_SHARE
+from lmscale.training.memory import USABLE_SHARE
 from lmscale.training.plan import Plan, make_plan
 
 ASSUMED_MFU = 0.4

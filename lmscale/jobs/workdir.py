@@ -7,6 +7,7 @@ import fcntl
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from etils import epath
@@ -42,13 +43,13 @@ class RunConfig:
         settings = json.loads(json.dumps(dataclasses.asdict(point.settings)))
         return cls(point.size, settings, corpus, tokenizer_size, list(point.swept), list(point.own))
 
-    @property
+    @cached_property
     def flat(self) -> Flat:
         """A setting that is newer than the stored run has its default."""
         defaults = {name: field.default for name, field in fields_of(RunSettings).items()}
         return {**json.loads(json.dumps(defaults)), **flatten(self.settings), "corpus": self.corpus}
 
-    @property
+    @cached_property
     def identity(self) -> Flat:
         return {name: value for name, value in self.flat.items() if not name.startswith(INCIDENTAL)}
 

@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from lmscale.data.corpus import PADDING
 from lmscale.objectives.base import Batch
 
 T = TypeVar("T")
-PADDING = -1
 
 
 @dataclass(frozen=True)

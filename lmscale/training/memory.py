@@ -9,10 +9,10 @@ from lmscale.errors import UserError
 from lmscale.models.attention import query_block
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.objectives.cross_entropy import chunk_tokens
+from lmscale.parallel.hardware import GIB
 from lmscale.parallel.mesh import MeshShape, this_machine
 from lmscale.scaling.accounting import block_matrix_params, count_params
 
-GIB = 2**30
 # The rest is left for the estimate's error, the runtime and fragmentation.
 USABLE_SHARE = 0.8
 

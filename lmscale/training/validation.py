@@ -8,10 +8,11 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from lmscale.data.corpus import PADDING
 from lmscale.objectives.base import Batch, Variables
 from lmscale.objectives.causal_lm import CausalLM
 from lmscale.results import Score
-from lmscale.training.batches import PADDING, Feeder
+from lmscale.training.batches import Feeder
 from lmscale.training.plan import Plan
 
 
