@@ -1,6 +1,5 @@
 """Flags to config to job. A user's error becomes one line on standard error."""
 
-import importlib
 import logging
 import os
 import pathlib
@@ -9,14 +8,13 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
-from types import ModuleType
 from typing import NoReturn
 
 from etils import epath
 
 from lmscale import flags, runtime
 from lmscale.errors import Stopped, UserError
-from lmscale.jobs.config_file import ConfigFile, load_config, packaged_names
+from lmscale.jobs.config_file import ConfigFile, job_module, load_config, packaged_names
 from lmscale.jobs.request import Request
 from lmscale.jobs.settings import fields_of
 
@@ -69,36 +67,34 @@ def _dispatch(given: flags.Flags, command: str) -> int | None:
         raise UserError("A gs:// workdir needs the gcs extra: pip install '.[gcs]' in lmscale's checkout.")
     if main.config is None:
         if main.report and main.workdir:
-            return _job("report").rebuild(_folder(main.workdir), given.overrides)
+            return job_module("report").rebuild(_folder(main.workdir), given.overrides)
         raise UserError("Give a config, such as --config=configs/quickstart.py. --help lists them.")
     config = load_config(main.config)
     request = _request(given, config, command)
     if main.settings:
-        print(flags.listing(fields_of(_job(config.job).Settings), "--config."), end="")
+        print(flags.listing(fields_of(job_module(config.job).Settings), "--config."), end="")
         return 0
     if main.report:
-        workdir = _job("evaluate").workdir_of(request) if config.job == "evaluate" else request.workdir
-        return _job("report").rebuild(workdir, given.overrides)
-    for flag in () if config.job == "pretrain" else ("plan", "launch", "only", "profile"):
+        workdir = job_module("evaluate").workdir_of(request) if config.job == "evaluate" else request.workdir
+        return job_module("report").rebuild(workdir, given.overrides)
+    training = getattr(job_module(config.job), "JOB", None)
+    for flag in () if training else ("plan", "launch", "only", "profile"):
         if getattr(main, flag):
-            raise UserError(f"--{flag} is for training, but {config.path} is a config to {config.job}.")
+            raise UserError(
+                f"--{flag} is for a job that trains one sweep, but {config.path} is a config to {config.job}."
+            )
     if main.plan:
-        return _job("plan").show(request, main.target)
+        return job_module("plan").show(training, request, main.target)
     if main.launch:
-        return _job("launch").start(request, config, main.launch, main.target, given.launch)
+        return job_module("launch").start(training, request, config, main.launch, main.target, given.launch)
     if given.cluster.declared:
         from lmscale.parallel import hosts
 
         with hosts.joined(given.cluster):
-            if config.job in ("pretrain", "evaluate"):
+            if config.job not in ("generate", "export", "fit"):
                 hosts.require_shared(request.workdir)
-            return _job(config.job).run(request)
-    return _job(config.job).run(request)
-
-
-def _job(name: str) -> ModuleType:
-    """Imported late, so that --help and mistakes in flags need not wait for JAX."""
-    return importlib.import_module(f"lmscale.jobs.{name}")
+            return job_module(config.job).run(request)
+    return job_module(config.job).run(request)
 
 
 def _request(given: flags.Flags, config: ConfigFile, command: str) -> Request:

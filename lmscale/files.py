@@ -11,6 +11,10 @@ from etils import epath
 from lmscale.errors import UserError
 
 
+def is_remote(path: epath.PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
 def write_atomically(path: epath.PathLike, content: str | bytes) -> None:
     """Readers see the old file or the new one, never a part."""
     path = epath.Path(path)

@@ -113,7 +113,7 @@ def short_names(origin: str) -> Iterator[str]:
 
 
 def _absolute(path: epath.Path) -> epath.Path:
-    return path if "://" in str(path) else path.resolve()
+    return path if files.is_remote(path) else path.resolve()
 
 
 def _is_run(folder: epath.Path) -> bool:
@@ -126,20 +126,45 @@ def _is_run(folder: epath.Path) -> bool:
 def _run(folder: epath.Path) -> Source:
     from lmscale.training import checkpoints  # Orbax takes a second to import
 
-    settings = results.read_versioned(folder / "config.json")["settings"]
+    config = results.read_versioned(folder / "config.json")
+    settings = config["settings"]
     if not checkpoints.saved_steps(folder / "checkpoints"):
         raise UserError(f"{folder} has no checkpoint yet.")
     tokenizer = load_tokenizer(folder / "tokenizer")
-    start_id = tokenizer.end_id if settings["eval"]["start_token"] else None
+    start_id = tokenizer.end_id if settings.get("eval", {}).get("start_token") else None
+    base = _base_of(folder, config["base"]["origin"]) if config.get("base") else None
+
+    def read_weights(mesh: Mesh | None) -> Weights:
+        frozen = base.read_weights(mesh) if base else None
+        if base and frozen and checkpoints.checksum(frozen.params) != config["base"]["checksum"]:
+            raise UserError(
+                f"{folder} holds only what it trained on top of {base.origin}, whose weights have changed since. "
+                "Restore that model."
+            )
+        return checkpoints.load_run(folder, mesh, frozen)
+
     return Source(
         origin=str(folder),
         model=ModelSettings(**settings["model"]),
         tokenizer=tokenizer,
         precision=settings["train"]["precision"],
         start_ids=[] if start_id is None else [start_id],
-        read_weights=lambda mesh: checkpoints.load_run(folder, mesh),
+        read_weights=read_weights,
         run_folder=folder,
     )
+
+
+def _base_of(folder: epath.Path, origin: str) -> Source:
+    """A run's base may have moved with it, as the stages of a chain do."""
+    beside = folder.parent / epath.Path(origin).name
+    moved = origin.startswith("/") and not epath.Path(origin).exists() and beside.exists()
+    try:
+        return find_model(beside if moved else origin)
+    except UserError as error:
+        raise UserError(
+            f"{folder} holds only what it trained on top of {origin}, which is needed too: {error} "
+            "If it has moved, put it beside the run."
+        ) from error
 
 
 def _imported(origin: str, folder: epath.Path) -> Source:

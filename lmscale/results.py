@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from lmscale import files
 from lmscale.errors import UserError
 
 FORMAT_VERSION = 1
+BUDGETS = ("train.steps", "train.tokens", "train.flops")  # the settings that give a run's length
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,25 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Table:
+    """Something for the report to show as it is, such as samples."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Two keys of metrics.jsonl, for the report to plot with a line for each run."""
+
+    x: str
+    y: str
+    x_label: str
+    y_label: str
+
+
+@dataclass(frozen=True)
 class RunSummary:
     """summary.json: what one run is and how far it got."""
 
@@ -52,6 +72,10 @@ class RunSummary:
     scores: tuple[Score, ...] = ()
     epochs: float | None = None  # passes over the most repeated source
     scored_with: str = ""  # changes with the tasks' data and settings
+    job: str = "pretrain"
+    objective: str = "causal"  # losses are comparable only within one
+    curves: tuple[Curve, ...] = ()
+    tables: tuple[Table, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -90,7 +114,9 @@ def read_summary(folder: epath.Path) -> RunSummary | None:
     if not (folder / "summary.json").exists():
         return None
     content = read_versioned(folder / "summary.json")
-    return RunSummary(**{**content, "scores": tuple(Score(**score) for score in content["scores"])})
+    for name, kind in ("scores", Score), ("curves", Curve), ("tables", Table):
+        content[name] = tuple(kind(**entry) for entry in content.get(name, ()))
+    return RunSummary(**content)
 
 
 def read_summaries(workdir: epath.Path) -> list[RunSummary]:

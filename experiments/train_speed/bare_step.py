@@ -13,16 +13,17 @@ def time_step(arguments: list[str], untimed_steps: int) -> dict[str, float]:
     from etils import epath
 
     from lmscale.jobs.config_file import load_config
-    from lmscale.jobs.pretrain import prepare
+    from lmscale.jobs.pretrain import JOB
     from lmscale.jobs.request import Request
     from lmscale.jobs.sweep import expand
+    from lmscale.jobs.training import prepare
     from lmscale.parallel.hardware import chip_for
     from lmscale.scaling.accounting import flops_per_token
     from lmscale.training.signals import Signals
 
     given = flags.parse(arguments)
     request = Request(load_config(given.main.config).values, epath.Path(given.main.workdir), given.overrides)
-    (run,) = prepare(request, expand(request), Signals()).values()
+    (run,) = prepare(JOB, request, expand(request), Signals()).values()
     steps = run.plan.schedule.steps
     with jax.set_mesh(run.trainer.mesh):
         state, inputs = run.trainer.init(0), (run.batch(1), np.float32(1e-4), np.uint32(0), np.uint32(1))

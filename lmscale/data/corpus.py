@@ -59,6 +59,15 @@ class Corpus:
         """Training tokens that are never a target, because they do not fill a last row."""
         return sum((source.train_tokens - 1) % length for source in self.sources)
 
+    def most_documents_in_a_row(self, length: int) -> int:
+        """An upper bound, rounded to a power of two."""
+        block, most = 2**22, 1
+        for offsets in (stream.offsets for stream in (*self.train, *self.validation)):
+            for start in range(0, len(offsets), block):
+                rows = offsets[start : start + block + length] // length
+                most = max(most, int(np.unique(rows, return_counts=True)[1].max()) + 1)
+        return min(length, 1 << (most - 1).bit_length())
+
     def check_fits(self, length: int, vocab_size: int | None = None) -> None:
         """Refuses a model whose rows are longer than a source or whose vocabulary lacks some of the ids."""
         if vocab_size is not None and vocab_size < self.tokenizer.vocab_size:

@@ -63,5 +63,9 @@ class DataSettings:
             )
 
     @property
+    def trains_tokenizer(self) -> bool:
+        return self.tokenizer == "sentencepiece"
+
+    @property
     def is_builtin(self) -> bool:
         return self.source in (None, "builtin")

@@ -34,10 +34,6 @@ class Source:
     dataset: Any = None  # the records of a tfds: source
 
 
-def is_remote(path: epath.PathLike) -> bool:
-    return "://" in os.fspath(path)
-
-
 def parse_mixture(text: str | None) -> list[tuple[str, float | None]]:
     """`3:web,1:books` as (name, weight) pairs. Without weights, sources count by their size."""
     if text is None:
@@ -76,7 +72,7 @@ def locate(name: str, data_dir: str | None) -> Source:
 
 
 def _list_files(name: str) -> list[epath.Path]:
-    if is_remote(name) and not name.startswith("gs://"):
+    if files.is_remote(name) and not name.startswith("gs://"):
         raise UserError(f"Cannot read {name}: only gs:// and hf:// addresses are supported. Download it.")
     try:
         return _matching_files(name)
@@ -93,7 +89,7 @@ def _matching_files(name: str) -> list[epath.Path]:
     elif root.exists():
         paths = [root]
     else:
-        if is_remote(root):
+        if files.is_remote(root):
             bucket, _, pattern = name.removeprefix("gs://").partition("/")
             matches = list(epath.Path(f"gs://{bucket}").glob(pattern)) if glob.has_magic(pattern) else []
         else:
@@ -134,7 +130,7 @@ def _report_left_out(folder: str, count: int, example: str) -> None:
 
 
 def _file_identity(path: epath.Path) -> str:
-    if is_remote(path):  # hashing would download the corpus to every host
+    if files.is_remote(path):  # hashing would download the corpus to every host
         remote = path.stat()
         return files.fingerprint([os.fspath(path), remote.length, remote.mtime])
     if not os.path.isfile(path):

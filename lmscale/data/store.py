@@ -19,7 +19,6 @@ import numpy as np
 from etils import epath
 
 from lmscale import files, results
-from lmscale.data import sources
 from lmscale.data.tokenizer import Tokenizer, load_tokenizer
 from lmscale.errors import UserError
 
@@ -124,7 +123,7 @@ def cached(
     store: epath.Path, key: str, build: Callable[[epath.Path], dict[str, Any]]
 ) -> tuple[epath.Path, dict[str, Any]]:
     """A complete local folder for `key` and its manifest: found, copied from a remote store, or built."""
-    shared = store / "corpora" / key if sources.is_remote(store) else None
+    shared = store / "corpora" / key if files.is_remote(store) else None
     folder = (files.cache_dir() if shared else store) / "corpora" / key
     manifest, published = _read_manifest(folder), shared and _read_manifest(shared)
     if not manifest or (published and published != manifest):  # every host must read the very same tokens

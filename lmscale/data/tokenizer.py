@@ -7,7 +7,8 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from lmscale.errors import UserError
 logger = logging.getLogger(__name__)
 
 DESCRIPTION_FILE = "lmscale_tokenizer.json"
+SPECIALS = ("cls", "sep", "mask", "pad")
 SPACE_MARK = "\u2581"  # how SentencePiece writes a space
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 SENTENCE_CHARS = 1024  # SentencePiece's trainer skips longer inputs, so texts are cut to this
@@ -29,6 +31,14 @@ SENTENCE_CHARS = 1024  # SentencePiece's trainer skips longer inputs, so texts a
 class Tokenizer(abc.ABC):
     vocab_size: int
     end_id: int | None  # end of text, which also separates documents and starts a sequence
+    specials: Mapping[str, int] = MappingProxyType({})  # the ids that it has of SPECIALS
+
+    def special(self, name: str) -> int:
+        if name not in self.specials:
+            raise UserError(
+                f"This needs a tokenizer with a {name} token, such as data.tokenizer=wordpiece or bpe."
+            )
+        return self.specials[name]
 
     @abc.abstractmethod
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -176,11 +186,14 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 class HubTokenizer(Tokenizer):
-    def __init__(self, backend: tokenizers.Tokenizer, end_id: int | None) -> None:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, end_id: int | None, specials: Mapping[str, int] | None = None
+    ) -> None:
         backend.no_truncation()
         backend.no_padding()
         self.backend = backend
         self.end_id = end_id
+        self.specials = dict(specials or {})
         self.vocab_size = max(backend.get_vocab().values()) + 1
 
     @classmethod
@@ -191,14 +204,26 @@ class HubTokenizer(Tokenizer):
         for name in ("config.json", "special_tokens_map.json", "tokenizer_config.json"):
             if (folder / name).exists():
                 config |= files.read_json(folder / name)
-        for key in ("eos_token", "eos_token_id", "bos_token", "bos_token_id"):
-            token = config.get(key)
-            token = token[0] if isinstance(token, list) and token else token
-            token = token.get("content") if isinstance(token, dict) else token
-            token = backend.token_to_id(token) if isinstance(token, str) else token
-            if isinstance(token, int) and token >= 0 and backend.id_to_token(token) is not None:
-                return cls(backend, token)
-        return cls(backend, None)
+
+        def first_id(*candidates: Any) -> int | None:
+            for token in candidates:
+                token = token[0] if isinstance(token, list) and token else token
+                token = token.get("content") if isinstance(token, dict) else token
+                token = backend.token_to_id(token) if isinstance(token, str) else token
+                if isinstance(token, int) and token >= 0 and backend.id_to_token(token) is not None:
+                    return token
+            return None
+
+        # Where a config leaves a special token out, transformers assumes BERT's or RoBERTa's spelling.
+        added = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+        roberta = {"cls": "<s>", "sep": "</s>", "mask": "<mask>", "pad": "<pad>"} if "<mask>" in added else {}
+        found = {
+            name: first_id(config.get(f"{name}_token"), *added & {f"[{name.upper()}]"}, roberta.get(name))
+            for name in SPECIALS
+        }
+        specials = {name: token for name, token in found.items() if token is not None}
+        ends = map(config.get, ("eos_token", "eos_token_id", "bos_token", "bos_token_id"))
+        return cls(backend, first_id(*ends, specials.get("sep")), specials)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [row.ids for row in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
@@ -251,7 +276,10 @@ class HubTokenizer(Tokenizer):
 
     def save(self, folder: epath.Path) -> None:
         files.write_atomically(epath.Path(folder) / "tokenizer.json", self.backend.to_str())
-        results.write_versioned(epath.Path(folder) / DESCRIPTION_FILE, {"kind": "hub", "end_id": self.end_id})
+        results.write_versioned(
+            epath.Path(folder) / DESCRIPTION_FILE,
+            {"kind": "hub", "end_id": self.end_id, "specials": self.specials},
+        )
 
 
 def _read_backend(path: epath.Path) -> tokenizers.Tokenizer:
@@ -285,7 +313,9 @@ def load_tokenizer(folder: epath.PathLike) -> Tokenizer:
     if description["kind"] == "bytes":
         return ByteTokenizer()
     if description["kind"] == "hub":
-        return HubTokenizer(_read_backend(folder / "tokenizer.json"), description["end_id"])
+        return HubTokenizer(
+            _read_backend(folder / "tokenizer.json"), description["end_id"], description.get("specials")
+        )
     try:
         return SentencePieceTokenizer((folder / "tokenizer.model").read_bytes())
     except (FileNotFoundError, RuntimeError, ValueError) as error:

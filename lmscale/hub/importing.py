@@ -70,7 +70,7 @@ def open_checkpoint(name: str, folder: epath.Path) -> Checkpoint:
                 "(vocab_size). They do not belong together."
             )
         paths = snapshots.weight_files(folder)
-        if "://" not in str(folder):  # a bucket's files would have to be copied twice
+        if not files.is_remote(folder):  # a bucket's files would have to be copied twice
             with _open_tensors(paths) as stored:
                 _match(architecture, model, stored)
     return Checkpoint(name, architecture, model, tokenizer, paths)

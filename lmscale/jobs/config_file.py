@@ -1,11 +1,13 @@
 """Finding and running a config file."""
 
 import difflib
+import importlib
 import inspect
 import pathlib
 import runpy
 import traceback
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from lmscale.errors import UserError
@@ -13,7 +15,20 @@ from lmscale.errors import UserError
 _PACKAGE = pathlib.Path(__file__).resolve().parent.parent
 # A wheel holds the configs inside the package; a checkout has them beside it.
 PACKAGED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-JOBS = ("pretrain", "evaluate", "generate", "export", "fit")
+JOBS = (
+    *(
+        "pretrain",
+        "evaluate",
+        "generate",
+        "export",
+        "fit",
+        "finetune",
+        "distill",
+        "translate",
+        "word_vectors",
+    ),
+    *("kagnet", "lineage", "sft", "reward", "ppo", "dpo", "rlhf"),
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +38,11 @@ class ConfigFile:
     job: str
     name: str  # of the default workdir
     values: dict[str, Any]
+
+
+def job_module(name: str) -> ModuleType:
+    """Imported late, so that --help and mistakes in flags need not wait for JAX."""
+    return importlib.import_module(f"lmscale.jobs.{name}")
 
 
 def packaged_names() -> list[str]:

@@ -1,16 +1,13 @@
 """`--launch`: checks a sweep here, then hands the same command to a cluster."""
 
 import dataclasses
-import glob
-import os
 from typing import Literal
 
-from lmscale.data import sources
 from lmscale.errors import UserError
 from lmscale.jobs import plan
 from lmscale.jobs.config_file import ConfigFile
+from lmscale.jobs.course import TrainingJob
 from lmscale.jobs.request import Request
-from lmscale.jobs.run_settings import RunSettings
 from lmscale.jobs.sweep import expand
 from lmscale.launch.launcher import LaunchJob, launch
 from lmscale.launch.settings import LaunchSettings
@@ -18,6 +15,7 @@ from lmscale.parallel.hardware import parse_target
 
 
 def start(
+    training: TrainingJob,
     request: Request,
     config: ConfigFile,
     kind: Literal["tpu", "slurm"],
@@ -40,8 +38,8 @@ def start(
         raise UserError(
             "--only cannot go with --launch, which deals the runs out itself: narrow the sweep instead."
         )
-    points = expand(request)
-    plans = {point.name: plan.plan_for(point, plan.machine_of(hardware)) for point in points}
+    points = expand(request, training.settings, training.defaults)
+    plans = {point.name: training.plan(point.settings, plan.machine_of(hardware)) for point in points}
     plan.require_fits(plans)
     plan.print_plans(points, plans, estimates=True)
     if request.is_trial:
@@ -53,17 +51,5 @@ def start(
         (tuple(p.name for p in group), sum(tokens[p.name] * plans[p.name].flops_per_token for p in group))
         for group in plan.trunks(points, plans)
     )
-    inputs = tuple(dict.fromkeys(path for point in points for path in _local_inputs(point.settings)))
+    inputs = tuple(dict.fromkeys(path for point in points for path in training.local_inputs(point.settings)))
     return launch(kind, dataclasses.replace(job, groups=groups, local_inputs=inputs), settings)
-
-
-def _local_inputs(settings: RunSettings) -> list[str]:
-    data = settings.data
-    corpora = [name for name, _ in sources.parse_mixture(data.source)] + [data.validation_source]
-    always = [
-        name for name in (*corpora, data.data_dir, settings.eval.data_dir) if name and name != "builtin"
-    ]
-    always = [name for name in always if "://" not in name and not name.startswith("tfds:")]
-    return always + [
-        name for name in (data.tokenizer, *settings.eval.tasks) if glob.glob(os.path.expanduser(name))
-    ]

@@ -7,27 +7,27 @@ from rich.console import Console
 from rich.table import Table
 
 from lmscale.errors import UserError
+from lmscale.jobs.course import TrainingJob
 from lmscale.jobs.request import Request
 from lmscale.jobs.settings import flatten
-from lmscale.jobs.sweep import BUDGETS, Point, expand
-from lmscale.jobs.vocabulary import planned_model
+from lmscale.jobs.sweep import Point, expand
 from lmscale.parallel.hardware import GIB, PRICE_ASSUMPTION, Target, chip_for, parse_target
 from lmscale.parallel.mesh import Machine, this_machine
 from lmscale.report import notation
+from lmscale.results import BUDGETS
 from lmscale.runtime import GPU_MEMORY_SHARE
-from lmscale.scaling.accounting import count_params, flops_per_token
 from lmscale.training.memory import USABLE_SHARE
-from lmscale.training.plan import Plan, make_plan
+from lmscale.training.plan import Plan
 
 ASSUMED_MFU = 0.4
 
 
-def show(request: Request, target: str | None) -> int:
+def show(job: TrainingJob, request: Request, target: str | None) -> int:
     """`--plan`. It is for the run that costs money, so a trial's cuts are left out."""
     full = dataclasses.replace(request, config={k: v for k, v in request.config.items() if k != "trial"})
     machine = machine_of(parse_target(target)) if target else this_machine()
-    points = selected(expand(full), request.only)
-    plans = {point.name: plan_for(point, machine) for point in points}
+    points = selected(expand(full, job.settings, job.defaults), request.only)
+    plans = {point.name: job.plan(point.settings, machine) for point in points}
     print_plans(points, plans, estimates=True)
     if request.is_trial:
         print("This is the full recipe. Without --config.data.source the command runs a short trial.")
@@ -51,17 +51,6 @@ def machine_of(target: Target) -> Machine:
     chip = target.chip
     memory = int(chip.memory_bytes * (GPU_MEMORY_SHARE if chip.platform == "gpu" else 1))
     return Machine(chip.platform, chip.device_kinds[0], target.devices, memory, hopper=chip.name != "a100")
-
-
-def plan_for(point: Point, machine: Machine, tokenizer_size: int | None = None) -> Plan:
-    settings = point.settings
-    return make_plan(
-        planned_model(settings, tokenizer_size),
-        settings.train,
-        settings.optimizer.name,
-        settings.mesh,
-        machine,
-    )
 
 
 def refusal(name: str, plan: Plan) -> str:
@@ -116,18 +105,14 @@ def print_plans(points: Sequence[Point], plans: Mapping[str, Plan], estimates: b
         plan, schedule = plans[point.name], plans[point.name].schedule
         passes, rows = plan.layout(schedule.train.batch_size)
         cells = [
-            f"{count_params(plan.model).total:,}",
+            f"{plan.workload.params.total:,}",
             notation.count(schedule.tokens),
             f"{schedule.steps:,}",
         ]
         cells += [f"{plan.flops:.2e}", str(plan.shape), f"{passes}×{rows // plan.shape.batch_shards}"]
         cells += [plan.execution.remat, f"{plan.needed_bytes / GIB:,.2f}"]
         if chip:
-            work = (
-                new_tokens[point.name]
-                / plan.filled_share
-                * flops_per_token(plan.model, schedule.length, full_attention=True)
-            )
+            work = plan.conventional_flops(new_tokens[point.name] * plan.flops_per_token) / plan.filled_share
             hours = work / (ASSUMED_MFU * chip.peak_flops * machine.devices) / 3600
             cells += [f"{hours:,.1f}", f"${hours * machine.devices * chip.dollars_per_hour:,.0f}"]
             all_hours += hours

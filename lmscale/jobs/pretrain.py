@@ -1,177 +1,177 @@
-"""The main job: train every run of a sweep, score it, and build the report."""
+"""The main job: pre-train a sweep of models on a corpus, with any objective, and score them."""
 
-import contextlib
 import dataclasses
 import functools
-import logging
-import time
+import glob
+import math
+import os
 from collections.abc import Mapping, Sequence
 
 import jax
+import numpy as np
 from etils import epath
 
-from lmscale import results
+from lmscale import files
+from lmscale.data import sources
 from lmscale.data.corpus import Corpus, check_source, prepare_corpus
 from lmscale.data.settings import DataSettings
 from lmscale.errors import UserError
-from lmscale.evaluation.suite import load_suite
+from lmscale.evaluation.model import Model
+from lmscale.evaluation.suite import Suite, load_suite
 from lmscale.jobs import plan as planning
-from lmscale.jobs import registry
-from lmscale.jobs.pretrain_run import Run
+from lmscale.jobs.course import MOST_VALIDATIONS, Course, Outcome, Snapshot, TrainingJob
 from lmscale.jobs.request import Request
 from lmscale.jobs.run_settings import RunSettings
-from lmscale.jobs.score_table import print_scores
-from lmscale.jobs.sweep import Point, expand
-from lmscale.jobs.workdir import RunConfig, assign_folders, locked
+from lmscale.jobs.training import run_sweep
+from lmscale.jobs.vocabulary import planned_model
+from lmscale.models.weights import Weights
+from lmscale.objectives.base import Batch
+from lmscale.objectives.method import HeldOut, method_of
 from lmscale.parallel import hosts
-from lmscale.parallel.mesh import Machine, this_machine
-from lmscale.report.build import build_report
-from lmscale.training.divergence import Diverged
-from lmscale.training.signals import Signals
-
-logger = logging.getLogger(__name__)
+from lmscale.parallel.mesh import Machine
+from lmscale.results import Curve, Score
+from lmscale.training import validation
+from lmscale.training.checkpoints import BESIDE_THE_MODEL
+from lmscale.training.loop import Spent
+from lmscale.training.plan import Plan, make_plan
 
 Settings = RunSettings
-SOME_RUN_FAILED = 3
-REPORT_SECONDS = 600
-TRIAL = (
-    "This is a trial: the real model on the built-in corpus, with the batch, length, steps and evaluation cut down. "
-    "Its numbers say nothing about the full recipe."
-)
+# Validations along the way may score this many tokens for each one trained on: 1% of the compute.
+VALIDATION_SHARE = 0.03
 
 
-def run(request: Request) -> int:
-    signals = Signals()
-    everything = expand(request)
-    points = planning.selected(everything, request.only)
-    runs = prepare(request, points, signals)
-    notes, elsewhere = _notes(request, runs), [point.name for point in everything if point not in points]
-    suites = {run.settings.eval: run.suite for run in runs.values()}
-    suites |= {
-        scoring: load_suite(scoring)
-        for scoring in {point.settings.eval for point in everything} - set(suites)
-    }
-    scored_with = sorted({suite.fingerprint for suite in suites.values()})
-    hosts.from_primary(lambda: registry.register(request, list(runs.values()), elsewhere, notes, scored_with))
-    plans = {name: run.plan for name, run in runs.items()}
-    if hosts.is_primary():
-        planning.print_plans(points, plans)
-    for note in notes:
-        logger.info(note)
-    if (epochs := max(run.corpus.epochs(run.plan.schedule.tokens) for run in runs.values())) > 1:
-        logger.warning("Text is repeated: the longest run makes %s passes over it.", f"{epochs:,.1f}")
-    if request.is_trial:
-        logger.info("For a full run: %s", _full_command(request))
+class Pretraining(Course):
+    settings: RunSettings
 
-    reported = time.monotonic()
-    outcomes = []
-    with signals.installed():
-        for group in planning.trunks(points, plans):
-            for point in group:
-                if time.monotonic() - reported > REPORT_SECONDS:
-                    hosts.from_primary(lambda: build_report(request.workdir))
-                    reported = time.monotonic()
-                outcomes.append(_finish(runs[point.name]))
-    hosts.from_primary(lambda: _conclude(request.workdir, [run.folder for run in runs.values()]))
-    if request.is_trial:
-        logger.info("That was a trial. For a full run: %s", _full_command(request))
-    return SOME_RUN_FAILED if "failed" in outcomes or "finished" not in outcomes else 0
-
-
-def prepare(request: Request, points: Sequence[Point], signals: Signals) -> dict[str, Run]:
-    """Every check, the quick ones first. Nothing is compiled, and nothing but tokens is written."""
-    machine = this_machine()
-    for data in dict.fromkeys(point.settings.data for point in points):
-        check_source(data)
-    planning.require_fits({point.name: planning.plan_for(point, machine) for point in points})
-    hosts.doing("loading tasks and text", may_take_long=True)
-    suite_for, corpus_for = (
-        functools.cache(load_suite),
-        functools.cache(lambda data: _corpus(data, request.workdir)),
-    )
-    suites = {point.name: suite_for(point.settings.eval) for point in points}
-    runs = {}
-    for point in points:
-        corpus = corpus_for(point.settings.data)
-        point, plan = _resolved(point, corpus, machine)
-        config = RunConfig.of(point, corpus.fingerprint, corpus.tokenizer.vocab_size)
-        folder = request.workdir / point.name
-        runs[point.name] = Run(
-            folder, point.settings, config, plan, corpus, suites[point.name], signals, request.profile
+    def __init__(self, settings: RunSettings, corpus: Corpus, suite: Suite, machine: Machine) -> None:
+        self.plan = plan = plan_for(settings, machine, corpus.tokenizer.vocab_size)
+        train, length = settings.train, plan.schedule.length
+        corpus.check_fits(length, plan.model.vocab)
+        self.settings = dataclasses.replace(settings, model=plan.model)
+        self.corpus, self.suite, self.tokenizer = corpus, suite, corpus.tokenizer
+        self.name, self.fingerprint = settings.objective.name, corpus.fingerprint
+        self.score_every = settings.eval.every if suite.entries else None
+        self.method = method_of(settings.objective)(
+            *(plan.model, plan.execution, settings.objective, corpus),
+            *(settings.seed, length, train.batch_size, train.isolate_documents),
         )
-    folders = hosts.from_primary(
-        lambda: assign_folders(request.workdir, {name: run.config for name, run in runs.items()})
-    )
-    return {
-        name: dataclasses.replace(run, folder=request.workdir / folders[name]) for name, run in runs.items()
-    }
+        self.objective = self.method.objective
+        self.notes = [
+            f"The corpus {settings.data.source or 'builtin'} has {corpus.train_tokens:,} training and "
+            f"{corpus.validation_tokens:,} validation tokens; {corpus.remainder(length):,} "
+            "fill no row and are left out."
+        ]
+        # A few rows now, so that an unsuitable corpus is refused before any run starts.
+        accuracies = [name for name in self.method.held_out(1).baselines if name.endswith("acc")]
+        self.curves = [Curve("flops", name, "Training compute (FLOPs)", name) for name in accuracies]
+
+    @functools.cached_property
+    def _held_out(self) -> HeldOut:
+        return self.method.held_out(self.settings.train.validation_tokens)
+
+    def rows(self, step: int, numbers: np.ndarray) -> Batch:
+        schedule = self.plan.schedule
+        return self.method.train_rows(numbers, schedule.length_of(step), (step - 1) / schedule.steps)
+
+    def spent(self, step: int) -> Spent:
+        spent = super().spent(step)
+        return spent._replace(epochs=self.corpus.epochs(spent.tokens))
+
+    @property
+    def validate_every(self) -> int:
+        schedule = self.plan.schedule
+        affordable = int(VALIDATION_SHARE * schedule.tokens / self._held_out.tokens)
+        return math.ceil(schedule.steps / min(max(affordable, 1), MOST_VALIDATIONS))
+
+    def validate(self, snapshot: Snapshot) -> list[Score]:
+        rows, baselines, tokens = self._held_out
+        _, per_call = self.plan.layout(len(jax.tree.leaves(rows)[0]))
+        tallies = snapshot.over_rows(validation.held_out, self.objective, rows, per_call)
+        if snapshot.step == self.plan.schedule.steps:
+            del self._held_out  # A sweep keeps its courses to the end.
+        return validation.scores_of(tallies, baselines, tokens)
+
+    def score(self, snapshot: Snapshot) -> Outcome:
+        if not self.suite.entries:
+            return Outcome()
+        plan = self.plan
+        params = {name: x for name, x in snapshot.variables.params.items() if name not in BESIDE_THE_MODEL}
+        weights = Weights(
+            plan.model, params, self.live_vocab, plan.execution.precision, snapshot.weights_id()
+        )
+        model = Model(weights, self.tokenizer, snapshot.mesh, start_token=self.settings.eval.start_token)
+        hosts.doing("the contamination check", may_take_long=True)
+        return Outcome(
+            self.suite.evaluate(
+                snapshot.stoppable(model), snapshot.folder, self.corpus.training_texts, hosts.is_primary()
+            )
+        )
 
 
-def _corpus(data: DataSettings, workdir: epath.Path) -> Corpus:
+def plan_for(settings: RunSettings, machine: Machine, tokenizer_size: int | None = None) -> Plan:
+    model = planned_model(settings, tokenizer_size)
+    workload = method_of(settings.objective).workload(model, settings.objective)
+    if settings.eval.tasks and not model.causal:
+        raise UserError(
+            "eval.tasks asks a model to continue text, which an encoder cannot: "
+            "set --config.eval.tasks= and score it with configs/finetune.py."
+        )
+    return make_plan(model, settings.train, settings.optimizer.name, settings.mesh, machine, workload)
+
+
+def courses(runs: Mapping[str, RunSettings], machine: Machine, workdir: epath.Path) -> dict[str, Pretraining]:
+    """The quick checks come first."""
+    for data in dict.fromkeys(settings.data for settings in runs.values()):
+        check_source(data)
+    planning.require_fits({name: plan_for(settings, machine) for name, settings in runs.items()})
+    hosts.doing("loading tasks and text", may_take_long=True)
+    _suite.cache_clear()
+    suites = {name: _suite(settings.eval) for name, settings in runs.items()}
+    corpus_for = functools.cache(lambda data: shared_corpus(data, workdir))
+    return {name: Pretraining(run, corpus_for(run.data), suites[name], machine) for name, run in runs.items()}
+
+
+_suite = functools.cache(load_suite)
+
+
+def shared_corpus(data: DataSettings, workdir: epath.Path) -> Corpus:
     """A cluster's machines come and go, so there one host tokenizes into the workdir, which all can read."""
-    if jax.process_count() == 1 and "://" not in str(workdir):
+    if jax.process_count() == 1 and not files.is_remote(workdir):
         return prepare_corpus(data)
     hosts.from_primary(lambda: prepare_corpus(data, workdir / "tokens").fingerprint)
     hosts.doing("reading the tokens", may_take_long=True)
     return prepare_corpus(data, workdir / "tokens")
 
 
-def _resolved(point: Point, corpus: Corpus, machine: Machine) -> tuple[Point, planning.Plan]:
-    plan = planning.plan_for(point, machine, corpus.tokenizer.vocab_size)
-    corpus.check_fits(plan.schedule.length, plan.model.vocab)
-    train = dataclasses.replace(point.settings.train, precision=plan.execution.precision)
-    return dataclasses.replace(
-        point, settings=dataclasses.replace(point.settings, model=plan.model, train=train)
-    ), plan
+def corpus_inputs(data: DataSettings) -> list[str]:
+    """The paths on this machine that a corpus is read from."""
+    corpora = [name for name, _ in sources.parse_mixture(data.source)] + [
+        data.validation_source,
+        data.data_dir,
+    ]
+    named = [name for name in corpora if name and name != "builtin" and not name.startswith("tfds:")]
+    return [name for name in named if not files.is_remote(name)] + existing([data.tokenizer])
 
 
-def _notes(request: Request, runs: Mapping[str, Run]) -> list[str]:
-    sizes = (
-        f"The corpus {run.settings.data.source or 'builtin'} has {run.corpus.train_tokens:,} training and "
-        f"{run.corpus.validation_tokens:,} validation tokens; {run.corpus.remainder(run.plan.schedule.length):,} "
-        "fill no row and are left out."
-        for run in runs.values()
-    )
-    return [TRIAL] * request.is_trial + list(dict.fromkeys(sizes))
+def existing(names: Sequence[str | None]) -> list[str]:
+    return [name for name in names if name and glob.glob(os.path.expanduser(name))]
 
 
-def _full_command(request: Request) -> str:
-    return f"{request.command} --config.data.source=PATH" + (
-        "" if request.workdir_is_default else " --workdir=NEW_FOLDER"
-    )
+def _local_inputs(settings: RunSettings) -> list[str]:
+    data_dir = settings.eval.data_dir
+    local = [data_dir] if data_dir and not files.is_remote(data_dir) else []
+    return corpus_inputs(settings.data) + local + existing(settings.eval.tasks)
 
 
-def _finish(run: Run) -> str:
-    """Takes a run to its end and returns its status. One run's failure does not end the sweep."""
-    name = run.folder.name
-    with contextlib.ExitStack() as stack:
-        status = hosts.from_primary(lambda: stack.enter_context(locked(run.folder)) or registry.begin(run))
-        if status != "running":
-            logger.info("%s: already %s.", name, status)
-            return status
-        started = time.monotonic()
-        try:
-            outcome = {"status": "finished", "scores": tuple(run.complete())}
-            logger.info("%s: finished in %.0f s.", name, time.monotonic() - started)
-        except Diverged as error:
-            outcome = {"status": "diverged", "reason": str(error)}
-            logger.warning("%s diverged: %s.", name, error)
-        except Exception as error:
-            # Hosts meet a UserError together. After any other, the rest are waiting for this one.
-            if jax.process_count() > 1 and not isinstance(error, UserError):
-                raise
-            expected = isinstance(error, UserError | OSError)
-            reason = " ".join((str(error) if expected else f"{type(error).__name__}: {error}").split())[:1000]
-            outcome = {"status": "failed", "reason": reason}
-            logger.error("error: %s failed: %s", name, reason, exc_info=not expected)
-        hosts.from_primary(lambda: registry.end(run, **outcome))
-        return str(outcome["status"])
+JOB = TrainingJob(
+    "pretrain",
+    RunSettings,
+    plan_for,
+    courses,
+    _local_inputs,
+    scored_with=lambda runs: [_suite(settings.eval).fingerprint for settings in runs],
+)
 
 
-def _conclude(workdir: epath.Path, folders: Sequence[epath.Path]) -> None:
-    # Another slice may finish a run meanwhile, and its report must not be replaced by an older one.
-    reported = None
-    while reported != (reported := repr(results.read_summaries(workdir))):
-        build_report(workdir)
-    print_scores([summary for summary in map(results.read_summary, folders) if summary])
-    logger.info("Report: %s", workdir / "report.html")
+def run(request: Request) -> int:
+    return run_sweep(JOB, request)

@@ -6,32 +6,40 @@ from typing import Any
 
 from lmscale import results
 from lmscale.errors import UserError
-from lmscale.jobs.pretrain_run import Run
 from lmscale.jobs.request import Request
+from lmscale.jobs.training_run import Run
 from lmscale.jobs.workdir import RunConfig, stored_configs
 from lmscale.results import Experiment, RunSummary
-from lmscale.scaling.accounting import count_params
 from lmscale.training.checkpoints import saved_steps
 
 
 def register(
     request: Request,
+    experiment: str,
     runs: Sequence[Run],
     elsewhere: Sequence[str],
     notes: Sequence[str],
     scored_with: Sequence[str],
 ) -> None:
     """Adds the runs to the workdir. `elsewhere` names those of the sweep that other processes will do."""
-    workdir, stored = request.workdir, stored_configs(request.workdir)
+    workdir, job = request.workdir, runs[0].config.job
+    stored, summaries = stored_configs(workdir, job), results.read_summaries(workdir)
+    # The earlier stages of a chain keep their scores and their notes.
+    stages = [summary for summary in summaries if summary.job != job]
+    scored_with = sorted({*scored_with, *(summary.scored_with for summary in stages)})
+    before = results.read_experiment(workdir)
+    notes = list(dict.fromkeys([*(before.notes if before and stages else ()), *notes]))
     others = {
         name: config for name, config in stored.items() if name not in {run.folder.name for run in runs}
     }
     _require_same_evaluation(runs, {name: config for name, config in others.items() if name not in elsewhere})
-    planned = dict.fromkeys([*stored, *(run.folder.name for run in runs), *elsewhere])
+    planned = dict.fromkeys(
+        [*(summary.name for summary in stages), *stored, *(run.folder.name for run in runs), *elsewhere]
+    )
     report = dataclasses.asdict(runs[0].settings.report)
     results.write_experiment(
         workdir,
-        Experiment("pretrain", request.command, tuple(planned), tuple(notes), report, tuple(scored_with)),
+        Experiment(experiment, request.command, tuple(planned), tuple(notes), report, tuple(scored_with)),
     )
     # Every run is labelled with every setting that any command has swept here.
     swept = _swept([*stored.values(), *(run.config for run in runs)])
@@ -44,7 +52,7 @@ def register(
 def begin(run: Run) -> str:
     """Marks the run as running, unless nothing is left to do. Returns its status."""
     summary = results.read_summary(run.folder)
-    if summary and (summary.status == "diverged" or summary.scored_with == run.suite.fingerprint):
+    if summary and (summary.status == "diverged" or summary.scored_with == run.scored_with):
         return summary.status
     if summary and summary.status == "finished" and not saved_steps(run.folder / "checkpoints"):
         raise UserError(
@@ -54,8 +62,8 @@ def begin(run: Run) -> str:
     # A finished run keeps its scores, and the settings behind them, until the new ones are ready.
     if not (summary and summary.status == "finished"):
         config = _write_config(run)
-        run.corpus.tokenizer.save(run.folder / "tokenizer")
-        swept = _swept([*stored_configs(run.folder.parent).values(), config])
+        run.course.save_beside(run.folder)
+        swept = _swept([*stored_configs(run.folder.parent, config.job).values(), config])
         results.write_summary(run.folder, _blank_summary(run, {name: config.flat[name] for name in swept}))
     return "running"
 
@@ -64,7 +72,7 @@ def end(run: Run, **outcome: Any) -> None:
     summary = results.read_summary(run.folder)
     if outcome["status"] == "finished":
         _write_config(run)
-        outcome["scored_with"] = run.suite.fingerprint
+        outcome["scored_with"] = run.scored_with
     if summary and (summary.status != "finished" or outcome["status"] == "finished"):
         results.write_summary(run.folder, dataclasses.replace(summary, **outcome))
 
@@ -79,7 +87,8 @@ def _write_config(run: Run) -> RunConfig:
 
 
 def _blank_summary(run: Run, variant: dict[str, Any]) -> RunSummary:
-    plan, params = run.plan, count_params(run.plan.model)
+    plan, params = run.plan, run.plan.workload.params
+    spent = run.course.spent(plan.schedule.steps)
     return RunSummary(
         name=run.folder.name,
         size=run.config.size,
@@ -87,11 +96,14 @@ def _blank_summary(run: Run, variant: dict[str, Any]) -> RunSummary:
         params=params.total,
         params_no_embedding=params.no_embedding,
         precision=plan.execution.precision,
-        tokens=plan.schedule.tokens,
-        flops=plan.flops,
+        tokens=spent.tokens,
+        flops=spent.flops,
         seed=run.settings.seed,
         variant=variant,
-        epochs=run.corpus.epochs(plan.schedule.tokens),
+        epochs=spent.epochs,
+        job=run.config.job,
+        objective=run.course.name,
+        curves=tuple(run.course.curves),
     )
 
 

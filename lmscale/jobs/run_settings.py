@@ -1,4 +1,4 @@
-"""Everything that can be set about a pre-training run, and the modern recipe's choices."""
+"""What can be set about any run, what more about pre-training, and the modern recipe's choices."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ from lmscale.data.settings import DataSettings
 from lmscale.errors import UserError, require_positive
 from lmscale.evaluation.settings import EvalSettings
 from lmscale.models.settings import ModelSettings
+from lmscale.objectives.settings import ObjectiveSettings
 from lmscale.parallel.mesh import MeshSettings
 from lmscale.report.settings import ReportSettings
 from lmscale.training.settings import OptimizerSettings, TrainSettings
@@ -29,23 +30,30 @@ class IsoflopSettings:
 
 
 @dataclass(frozen=True)
-class RunSettings:
-    recipe: Annotated[Literal["paper", "modern"], "The paper's architecture and optimizer, or today's."] = (
-        "paper"
-    )
+class TrainingSettings:
+    """What the runs of every job that trains have in common."""
+
     seed: Annotated[int, "Decides the initial weights, the order of the data and dropout."] = 0
-    model: ModelSettings = field(default_factory=ModelSettings)
-    data: DataSettings = field(default_factory=DataSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     mesh: MeshSettings = field(default_factory=MeshSettings)
-    eval: EvalSettings = field(default_factory=EvalSettings)
     report: ReportSettings = field(default_factory=ReportSettings)
-    isoflop: IsoflopSettings = field(default_factory=IsoflopSettings)
 
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**31:
             raise UserError(f"seed must be from 0 to {2**31 - 1}, not {self.seed}.")
+
+
+@dataclass(frozen=True)
+class RunSettings(TrainingSettings):
+    recipe: Annotated[Literal["paper", "modern"], "The paper's architecture and optimizer, or today's."] = (
+        "paper"
+    )
+    model: ModelSettings = field(default_factory=ModelSettings)
+    objective: ObjectiveSettings = field(default_factory=ObjectiveSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    eval: EvalSettings = field(default_factory=EvalSettings)
+    isoflop: IsoflopSettings = field(default_factory=IsoflopSettings)
 
 
 MODERN = {

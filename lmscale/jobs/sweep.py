@@ -1,12 +1,13 @@
 """A config and its overrides, expanded into one set of settings for each run.
 
-Later layers win: defaults, the recipe, the config, the run's entry, the trial's cuts, the sweep, the command line.
+Later layers win: defaults, the job's or recipe's, the config, the run's entry, the trial's cuts, the sweep,
+the command line.
 """
 
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -16,9 +17,9 @@ from lmscale.jobs import isoflop
 from lmscale.jobs.request import Request
 from lmscale.jobs.run_settings import MODERN, RunSettings, modern_for_size
 from lmscale.jobs.settings import Flat, build, flatten, split_list, typed
+from lmscale.results import BUDGETS
 
 MOST_RUNS = 1000
-BUDGETS = ("train.steps", "train.tokens", "train.flops")
 # Setting a name discards what lower layers said about these, which belonged with the value that it replaces.
 DISPLACES = {
     **dict.fromkeys(BUDGETS, BUDGETS),
@@ -33,14 +34,17 @@ class Point:
 
     name: str
     size: str
-    settings: RunSettings
+    settings: Any  # of its job's class
     swept: tuple[str, ...]  # names of the settings that the sweep varies
     own: tuple[
         str, ...
     ]  # those, and the ones that its size sets: what other runs of the experiment need not share
 
 
-def expand(request: Request) -> list[Point]:
+def expand(
+    request: Request, cls: type = RunSettings, defaults: Callable[[Flat], Flat] = lambda known: {}
+) -> list[Point]:
+    """`defaults` derives the lowest layer from the others, as a model's shape follows from its name."""
     config = dict(request.config)
     entries = config.pop("runs", None) or [{"name": "model"}]
     flat = flatten(config)
@@ -53,16 +57,16 @@ def expand(request: Request) -> list[Point]:
         overrides
     )
     axes = {name: values for name, values in config_axes.items() if name not in replaced} | given_axes
-    layers = _Layers(paper, flat, trial if request.is_trial else {}, overrides)
+    layers = _Layers(cls, defaults, paper, flat, trial if request.is_trial else {}, overrides)
 
     points = []
-    for swept in _combinations(axes):
-        shared, _ = layers.resolve({}, swept)
-        if not shared.isoflop.budgets:
+    for swept in _combinations(cls, axes):
+        if not layers.known({}, swept).get("isoflop.budgets"):
             points += [layers.point(flatten(entry), swept) for entry in entries]
             continue
         if clash := [name for name in (*BUDGETS, "model.width", "model.layers") if name in overrides | swept]:
             raise UserError(f"{clash[0]} cannot be set: isoflop.budgets decides each run's size and length.")
+        shared, _ = layers.resolve({}, swept)
         sizes = isoflop.sizes_for(shared, lambda entry, swept=swept: layers.resolve(entry, swept)[0])  # type: ignore[misc]
         points += [layers.point(entry, {**swept, "train.flops": budget}) for budget, entry in sizes]
     _require_few(len(points))
@@ -76,6 +80,8 @@ def expand(request: Request) -> list[Point]:
 
 @dataclass(frozen=True)
 class _Layers:
+    cls: type
+    defaults: Callable[[Flat], Flat]
     paper: Flat
     config: Flat
     trial: Flat
@@ -93,32 +99,37 @@ class _Layers:
         )
         return Point("-".join([size, *labels]), size, settings, tuple(swept), own)
 
-    def resolve(self, entry: Flat, swept: Flat) -> tuple[RunSettings, tuple[str, ...]]:
-        entry = {name: value for name, value in entry.items() if name != "name"}
-        entry_paper = _take(entry, "paper")
-        upper = [
+    def known(self, entry: Flat, swept: Flat) -> Flat:
+        return _merge(self.cls, self._upper(entry, swept))[0]
+
+    def _upper(self, entry: Flat, swept: Flat) -> list[tuple[Flat, bool]]:
+        return [
             (self.config, False),
             (entry, True),
             (self.trial, False),
             (swept, True),
             (self.overrides, False),
         ]
-        known, _ = _merge(upper)
+
+    def resolve(self, entry: Flat, swept: Flat) -> tuple[Any, tuple[str, ...]]:
+        entry = {name: value for name, value in entry.items() if name != "name"}
+        entry_paper = _take(entry, "paper")
+        known = self.known(entry, swept)
         if known.get("recipe") == "modern":
             recipe = [(MODERN, "recipe" in swept), (modern_for_size(known), True)]
         else:
             recipe = [(self.paper, "recipe" in swept), (entry_paper, True)]
-        values, own = _merge(recipe + upper)
-        return build(RunSettings, values), tuple(own)
+        values, own = _merge(self.cls, [(self.defaults(known), False), *recipe, *self._upper(entry, swept)])
+        return build(self.cls, values), tuple(own)
 
 
-def _merge(layers: Sequence[tuple[Flat, bool]]) -> tuple[Flat, list[str]]:
+def _merge(cls: type, layers: Sequence[tuple[Flat, bool]]) -> tuple[Flat, list[str]]:
     """Also names the values whose winning layer is marked True."""
     merged: dict[str, tuple[Any, bool]] = {}
     for layer, is_own in layers:
         for name in itertools.chain.from_iterable(DISPLACES.get(name, ()) for name in layer):
             merged.pop(name, None)
-        merged |= {name: (value, is_own) for name, value in typed(RunSettings, layer).items()}
+        merged |= {name: (value, is_own) for name, value in typed(cls, layer).items()}
     return {name: value for name, (value, _) in merged.items()}, [name for name in merged if merged[name][1]]
 
 
@@ -130,7 +141,7 @@ def _take(flat: Flat, section: str) -> Flat:
     }
 
 
-def _combinations(axes: Mapping[str, Any]) -> Iterator[Flat]:
+def _combinations(cls: type, axes: Mapping[str, Any]) -> Iterator[Flat]:
     values = {name: split_list(listed) for name, listed in axes.items()}
     for name, listed in values.items():
         if not listed or name.startswith("report."):
@@ -139,7 +150,7 @@ def _combinations(axes: Mapping[str, Any]) -> Iterator[Flat]:
             )
     _require_few(math.prod(map(len, values.values())))
     for combination in itertools.product(*values.values()):
-        yield typed(RunSettings, dict(zip(values, combination, strict=True)))
+        yield typed(cls, dict(zip(values, combination, strict=True)))
 
 
 def _require_few(runs: int) -> None:

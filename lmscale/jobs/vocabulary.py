@@ -12,7 +12,7 @@ def planned_model(settings: RunSettings, tokenizer_size: int | None = None) -> M
     """Before the corpus is read, a tokenizer that is yet to be trained is taken to reach its full size."""
     data = settings.data
     size = settings.model.vocab_size or tokenizer_size
-    size = size or (data.vocab_size if data.tokenizer == "sentencepiece" else _size_of(data.tokenizer))
+    size = size or (data.vocab_size if data.trains_tokenizer else _size_of(data.tokenizer))
     return dataclasses.replace(settings.model, vocab_size=size)
 
 

@@ -1,7 +1,6 @@
 """Which folder each run of a sweep lives in, and whether a workdir holds this experiment or another."""
 
 import contextlib
-import dataclasses
 import errno
 import fcntl
 import json
@@ -14,14 +13,14 @@ from etils import epath
 
 from lmscale import files, results
 from lmscale.errors import UserError
-from lmscale.jobs.run_settings import RunSettings
+from lmscale.jobs.config_file import job_module
 from lmscale.jobs.settings import Flat, fields_of, flatten
-from lmscale.jobs.sweep import BUDGETS, Point
+from lmscale.results import BUDGETS
 
 # These change how a run is computed, watched or scored, but not what it learns. The corpus's fingerprint
-# stands for data.*, so a corpus may move.
+# stands for data.*, files.* and the base model, so these may move.
 INCIDENTAL = (
-    *("mesh.", "eval.", "report.", "isoflop.", "data."),
+    *("mesh.", "eval.", "report.", "isoflop.", "data.", "base", "files."),
     *("train.micro_batch", "train.remat", "train.scan", "train.log_every", "train.validate_every"),
     *("train.checkpoint_every", "train.keep_checkpoints"),
 )
@@ -29,24 +28,22 @@ INCIDENTAL = (
 
 @dataclass(frozen=True)
 class RunConfig:
-    """config.json: a run's resolved settings, and the text that it reads."""
+    """config.json: a run's resolved settings, and what it learns from."""
 
     size: str
     settings: Mapping[str, Any]
-    corpus: str
+    corpus: str  # a fingerprint of its data, and of the weights that it starts from
     tokenizer_size: int
     swept: Sequence[str]
     own: Sequence[str]
-
-    @classmethod
-    def of(cls, point: Point, corpus: str, tokenizer_size: int) -> "RunConfig":
-        settings = json.loads(json.dumps(dataclasses.asdict(point.settings)))
-        return cls(point.size, settings, corpus, tokenizer_size, list(point.swept), list(point.own))
+    job: str = "pretrain"
+    labels: Sequence[str] = ()  # what its head's outputs are called
+    base: Mapping[str, Any] | None = None  # the origin and checksum of the model that it left frozen
 
     @cached_property
     def flat(self) -> Flat:
         """A setting that is newer than the stored run has its default."""
-        defaults = {name: field.default for name, field in fields_of(RunSettings).items()}
+        defaults = {name: field.default for name, field in fields_of(job_module(self.job).Settings).items()}
         return {**json.loads(json.dumps(defaults)), **flatten(self.settings), "corpus": self.corpus}
 
     @cached_property
@@ -65,23 +62,24 @@ class RunConfig:
         return set(self.differences(other)) <= set(BUDGETS)
 
 
-def stored_configs(workdir: epath.Path) -> dict[str, RunConfig]:
+def stored_configs(workdir: epath.Path, job: str | None = None) -> dict[str, RunConfig]:
     """Runs have a summary; other folders with a config.json, such as exports, are left alone."""
     folders = sorted(path.parent for path in workdir.glob("*/summary.json"))
-    return {folder.name: RunConfig(**results.read_versioned(folder / "config.json")) for folder in folders}
+    configs = {folder.name: RunConfig(**results.read_versioned(folder / "config.json")) for folder in folders}
+    return {name: config for name, config in configs.items() if job in (None, config.job)}
 
 
-def assign_folders(workdir: epath.Path, wanted: Mapping[str, RunConfig]) -> dict[str, str]:
+def assign_folders(workdir: epath.Path, wanted: Mapping[str, RunConfig], job: str) -> dict[str, str]:
     """Each run's folder: one that already holds that very run, or else its name. Refuses another experiment's."""
     experiment = results.read_experiment(workdir)
-    if experiment and experiment.job != "pretrain":
+    if experiment and experiment.job != job:
         raise UserError(f"{workdir} holds the results of a job to {experiment.job}. Give another --workdir.")
     for name in () if experiment else (*wanted, "results.csv", "report.html"):
         if (workdir / name).exists() and not (workdir / name / "summary.json").exists():
             raise UserError(
                 f"{workdir} already has a {name} that lmscale did not write. Give another --workdir."
             )
-    stored = stored_configs(workdir)
+    stored = stored_configs(workdir, next(iter(wanted.values())).job)
     folders: dict[str, str] = {}
     for name, config in wanted.items():
         twins = [other for other in stored if other not in wanted and other not in folders.values()]
@@ -104,13 +102,18 @@ def assign_folders(workdir: epath.Path, wanted: Mapping[str, RunConfig]) -> dict
 def _free_to_differ(one: RunConfig, other: RunConfig) -> Collection[str]:
     free = {*one.own, *other.own}
     free |= set(BUDGETS) if free & set(BUDGETS) else set()
-    return free | {"corpus", "model.vocab_size"} if any(name.startswith("data.") for name in free) else free
+    if any(name.startswith(("base", "task")) for name in free):  # these bring their own defaults
+        return {*one.flat}
+    other_data = any(name.startswith(("data.", "files.", "objective.")) for name in free)
+    return free | {"corpus", "model.vocab_size"} if other_data else free
 
 
 def _describe(names: list[str], there: RunConfig, here: RunConfig) -> str:
     old, new = there.flat, here.flat
     if "corpus" in names:
-        names = [name for name in new if name.startswith("data.") and old[name] != new[name]] + names
+        names = [
+            name for name in new if name.startswith(("data.", "files.", "base")) and old[name] != new[name]
+        ] + names
     parts = [f"{name} is {old[name]!r}, not {new[name]!r}" for name in names if name != "corpus"]
     return "; ".join(parts + ["the training text or its tokens differ"] * ("corpus" in names))
 
@@ -118,7 +121,7 @@ def _describe(names: list[str], there: RunConfig, here: RunConfig) -> str:
 @contextlib.contextmanager
 def locked(folder: epath.Path) -> Iterator[None]:
     """Keeps a second process out of a run. The system lets go when this one ends, however it ends."""
-    if "://" in str(folder):
+    if files.is_remote(folder):
         yield
         return
     folder.mkdir(parents=True, exist_ok=True)

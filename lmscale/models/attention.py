@@ -25,6 +25,7 @@ class Visibility:
     causal: bool = struct.field(pytree_node=False, default=True)  # no key later in the row
     window: int | None = struct.field(pytree_node=False, default=None)  # the latest positions, own included
     segments: Int[Array, "batch length"] | None = None  # runs of equal ids: documents, or padding
+    key_segments: Int[Array, "batch keys"] | None = None  # where the keys are another sequence's
     mask: Bool[Array, "batch queries keys"] | None = None  # anything else, such as a prefix tree
     positions: Int[Array, "batch length"] | None = None  # with `mask`, what `window` measures
 
@@ -40,14 +41,15 @@ class Visibility:
         if self.window:
             allowed &= jnp.abs(distance) < self.window
         if self.segments is not None:
-            allowed &= self.segments[:, queries, None] == self.segments[:, None, keys]
+            theirs = self.segments if self.key_segments is None else self.key_segments
+            allowed &= self.segments[:, queries, None] == theirs[:, None, keys]
         return allowed
 
 
 def flash_obstacle(
     execution: Execution, length: int, head_dim: int, *, isolated: bool = False, dropout_rate: float = 0
 ) -> str | None:
-    """Why causal self-attention of this kind cannot use the platform's flash kernel; None if it can."""
+    """Why self-attention of this kind cannot use the platform's flash kernel; None if it can."""
     if execution.platform == "cpu":
         return "there is no flash kernel for the CPU"
     if dropout_rate:
@@ -79,6 +81,7 @@ def attend(
     if (
         visibility.mask is not None
         or key.shape[1] != length
+        or visibility.key_segments is not None
         or (visibility.window and not visibility.causal)
         or flash_obstacle(execution, length, head_dim, isolated=isolated, dropout_rate=dropout_rate)
     ):
@@ -108,7 +111,8 @@ def xla_attention(
     length, heads = query.shape[1:3]
     key, value = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (key, value))
     query, key, value = (transposed_copy(x, 1, 2) for x in (query, key, value))
-    blocks, block = [], query_block(length)
+    # Short rows gain nothing from blocks unless these skip keys.
+    blocks, block = [], query_block(length) if visibility.causal else max(512, query_block(length))
     for start in range(0, length, block):
         queries = slice(start, min(start + block, length))
         banded = visibility.window if visibility.mask is None else None

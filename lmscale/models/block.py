@@ -1,6 +1,6 @@
 """The one transformer block."""
 
-from typing import Protocol, Self
+from typing import Protocol, Self, runtime_checkable
 
 import jax
 from flax import linen as nn
@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from lmscale.models.attention import Visibility, attend
-from lmscale.models.layers import ACTIVATIONS, Norm, Projection, dropout, project_together, rotate
+from lmscale.models.layers import ACTIVATIONS, Dense, Norm, Projection, dropout, project_together, rotate
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.parallel.sharding import constrain
 
@@ -21,19 +21,43 @@ class Cache(Protocol):
         """Attends to what is stored and to the new keys; returns the result and the cache to keep."""
 
 
+@runtime_checkable
+class CacheWithSource(Cache, Protocol):
+    """A decoder's cache that also holds the keys and values of what its encoder read."""
+
+    def attend_to_source(self, query: Array) -> Array: ...
+
+
+@struct.dataclass
+class Source:
+    """An encoder's output, and which part of it each of the decoder's tokens may see."""
+
+    states: Float[Array, "batch source_length width"]
+    visibility: Visibility
+
+
 @struct.dataclass
 class Surroundings:
     """What every layer is told besides its input."""
 
     visibility: Visibility
     rotation: tuple[Array, Array] | None = None
+    source: Source | None = None
 
 
 class Attention(nn.Module):
     model: ModelSettings
     execution: Execution
 
-    @nn.compact
+    def setup(self) -> None:
+        model, kv_width = self.model, self.model.num_kv_heads * self.model.head_dim
+        self.query, self.key, self.value = (
+            Projection(model, features, ("embed", "heads")) for features in (model.width, kv_width, kv_width)
+        )
+        self.out = Projection(model, model.width, ("heads", "embed"))
+        if model.qk_norm:
+            self.query_norm, self.key_norm = Norm("rms", model.norm_epsilon), Norm("rms", model.norm_epsilon)
+
     def __call__(
         self,
         x: Float[Array, "batch length width"],
@@ -42,11 +66,35 @@ class Attention(nn.Module):
         dropout_key: Array | None,
     ) -> tuple[Array, Cache | None]:
         model = self.model
+        query, key, value = self._heads(x, self.query, self.key, self.value)
+        if model.qk_norm:
+            query, key = self.query_norm(query), self.key_norm(key)
+        if around.rotation:
+            query, key = (rotate(part, *around.rotation, model.rotary_dim) for part in (query, key))
+        query *= model.attention_scale
+        self.sow("trace", "queries_and_keys", (query, key))
+        if cache is not None:
+            mixed, cache = cache.attend(query, key, value, around.visibility)
+            return self._output(mixed), cache
+        return self._output(self._attend(query, key, value, around.visibility, dropout_key)), None
 
-        counts = {"query": model.num_heads, "key": model.num_kv_heads, "value": model.num_kv_heads}
-        projections = [
-            Projection(model, n * model.head_dim, ("embed", "heads"), name=name) for name, n in counts.items()
-        ]
+    def across(
+        self, x: Array, source: Source | None, cache: Cache | None, dropout_key: Array | None
+    ) -> Array:
+        """Attention to an encoder's output."""
+        (query,) = self._heads(x, self.query)
+        query = (self.query_norm(query) if self.model.qk_norm else query) * self.model.attention_scale
+        if isinstance(cache, CacheWithSource):
+            return self._output(cache.attend_to_source(query))
+        assert source is not None, "an encoder-decoder needs a source"
+        key, value = self.keys_and_values(source.states)
+        return self._output(self._attend(query, key, value, source.visibility, dropout_key))
+
+    def keys_and_values(self, states: Array) -> tuple[Array, Array]:
+        key, value = self._heads(states, self.key, self.value)
+        return self.key_norm(key) if self.model.qk_norm else key, value
+
+    def _heads(self, x: Array, *projections: Projection) -> list[Array]:
         # One wide product fills a GPU better. On a CPU it is slower, and it would cut across tensor shards.
         together = (
             self.execution.platform == "gpu" and jax.sharding.get_abstract_mesh().shape.get("tensor", 1) == 1
@@ -54,24 +102,31 @@ class Attention(nn.Module):
         projected = (
             project_together(x, projections) if together else [projection(x) for projection in projections]
         )
-        query, key, value = (
-            constrain(y.reshape(*x.shape[:2], -1, model.head_dim), "batch", None, "heads", None)
+        return [
+            constrain(y.reshape(*x.shape[:2], -1, self.model.head_dim), "batch", None, "heads", None)
             for y in projected
+        ]
+
+    def _attend(
+        self, query: Array, key: Array, value: Array, visibility: Visibility, dropout_key: Array | None
+    ) -> Array:
+        return attend(
+            query, key, value, visibility, self.execution, self.model.attention_dropout, dropout_key
         )
-        if model.qk_norm:
-            query = Norm("rms", model.norm_epsilon, name="query_norm")(query)
-            key = Norm("rms", model.norm_epsilon, name="key_norm")(key)
-        if around.rotation:
-            query, key = (rotate(part, *around.rotation, model.rotary_dim) for part in (query, key))
-        query *= model.attention_scale
-        if cache is None:
-            mixed = attend(
-                query, key, value, around.visibility, self.execution, model.attention_dropout, dropout_key
-            )
-        else:
-            mixed, cache = cache.attend(query, key, value, around.visibility)
-        mixed = checkpoint_name(mixed, "attention")
-        return Projection(model, model.width, ("heads", "embed"), name="out")(mixed.reshape(x.shape)), cache
+
+    def _output(self, mixed: Float[Array, "batch length heads dim"]) -> Array:
+        return self.out(checkpoint_name(mixed, "attention").reshape(*mixed.shape[:2], -1))
+
+
+class Adapter(nn.Module):
+    """Houlsby et al. (2019). It starts as the identity, so a model with fresh adapters is the model."""
+
+    width: int
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch length width"]) -> Array:
+        hidden = ACTIVATIONS["gelu_tanh"](Dense(self.width, 0.01, name="down")(x))
+        return x + Dense(x.shape[-1], 0, name="up")(hidden)
 
 
 class FeedForward(nn.Module):
@@ -105,18 +160,28 @@ class Block(nn.Module):
         dropout_key: Array | None = None,
     ) -> tuple[Array, Cache | None]:
         model = self.model
-        keys = [None] * 3 if dropout_key is None else jax.random.split(dropout_key, 3)
-        attention_norm = Norm(model.norm, model.norm_epsilon, name="attention_norm")
-        mlp_norm = Norm(model.norm, model.norm_epsilon, name="mlp_norm")
+        keys = [None] * 5 if dropout_key is None else jax.random.split(dropout_key, 5)
+        norms = {
+            part: Norm(model.norm, model.norm_epsilon, name=f"{part}_norm")
+            for part in ("attention", "cross_attention", "mlp")
+        }
+
+        def entering(part: str, stream: Array) -> Array:
+            return stream if model.post_norm else norms[part](stream)
+
+        def add(part: str, stream: Array, branch: Array, key: Array | None) -> Array:
+            branch = dropout(branch, model.dropout, key)
+            if model.adapter_width and part != "cross_attention":
+                branch = Adapter(model.adapter_width, name=f"{part}_adapter")(branch)
+            stream = constrain(stream + branch, "batch", None, None)
+            return norms[part](stream) if model.post_norm else stream
+
         attention = Attention(model, self.execution, name="attention")
-        mlp = FeedForward(model, name="mlp")
-
-        def add(stream: Array, branch: Array, key: Array | None) -> Array:
-            return constrain(stream + dropout(branch, model.dropout, key), "batch", None, None)
-
-        attended, cache = attention(x if model.post_norm else attention_norm(x), around, cache, keys[0])
-        y = add(x, attended, keys[1])
-        if model.post_norm:
-            y = attention_norm(y)
-            return mlp_norm(add(y, mlp(y), keys[2])), cache
-        return add(y, mlp(mlp_norm(x if model.parallel_block else y)), keys[2]), cache
+        attended, cache = attention(entering("attention", x), around, cache, keys[0])
+        y = add("attention", x, attended, keys[1])
+        if model.encoder_layers:
+            attention = Attention(model, self.execution, name="cross_attention")
+            attended = attention.across(entering("cross_attention", y), around.source, cache, keys[3])
+            y = add("cross_attention", y, attended, keys[4])
+        widened = FeedForward(model, name="mlp")(entering("mlp", x if model.parallel_block else y))
+        return add("mlp", y, widened, keys[2]), cache

@@ -1,6 +1,7 @@
 """The small parts of a block. Weights are float32 and are cast to the input's type where they are used."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -10,7 +11,7 @@ import numpy as np
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
-from lmscale.models.product import product
+from lmscale.models.product import full_precision, product
 from lmscale.models.settings import ModelSettings
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -19,6 +20,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "relu_squared": lambda x: jnp.square(jax.nn.relu(x)),
     "silu": jax.nn.silu,
+    "tanh": jnp.tanh,
 }
 
 
@@ -62,22 +64,46 @@ class Projection(nn.Module):
         return project_together(x, [self])[0]
 
     @nn.compact
-    def weights(self, inputs: int) -> tuple[Array, Array | None]:
+    def weights(self, inputs: int) -> tuple[Array, Array | None, tuple[Array, Array] | None]:
         std = matrix_std(self.model, inputs, residual_output=self.axes[1] == "embed")
         kernel = weight(self, "kernel", (inputs, self.features), self.axes, std)
-        return kernel, weight(self, "bias", (self.features,), self.axes[1:], 0) if self.model.bias else None
+        bias = weight(self, "bias", (self.features,), self.axes[1:], 0) if self.model.bias else None
+        if not (rank := self.model.lora_rank):
+            return kernel, bias, None
+        down = weight(self, "lora_down", (inputs, rank), (self.axes[0], None), (3 * inputs) ** -0.5)
+        up = weight(self, "lora_up", (rank, self.features), (None, self.axes[1]), 0)
+        return kernel, bias, (down, up * self.model.lora_scale)
 
 
 def project_together(x: Float[Array, "... inputs"], projections: Sequence[Projection]) -> list[Array]:
     """As one matrix product."""
-    kernels, biases = zip(*(projection.weights(x.shape[-1]) for projection in projections), strict=True)
-    y = product(
-        x.reshape(-1, x.shape[-1]), jnp.concatenate([kernel.astype(x.dtype) for kernel in kernels], axis=1)
+    kernels, biases, updates = zip(
+        *(projection.weights(x.shape[-1]) for projection in projections), strict=True
     )
+    flat = x.reshape(-1, x.shape[-1])
+    y = product(flat, jnp.concatenate([kernel.astype(x.dtype) for kernel in kernels], axis=1))
     if biases[0] is not None:
         y += jnp.concatenate(biases).astype(x.dtype)
+    if updates[0] is not None:
+        low_rank = [product(product(flat, a.astype(x.dtype)), b.astype(x.dtype)) for a, b in updates]
+        y += jnp.concatenate(low_rank, axis=1)
     ends = np.cumsum([projection.features for projection in projections])
     return jnp.split(y.reshape(*x.shape[:-1], -1), ends[:-1], axis=-1)
+
+
+class Dense(nn.Module):
+    """A small layer outside the blocks' projections: always biased, never adapted or sharded."""
+
+    features: int
+    std: float = 0.02
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
+        kernel = weight(self, "kernel", (x.shape[-1], self.features), (None, None), self.std)
+        bias = weight(self, "bias", (self.features,), (None,), 0)
+        with full_precision(x.dtype):
+            y = product(x.reshape(-1, x.shape[-1]), kernel.astype(x.dtype)) + bias.astype(x.dtype)
+        return y.reshape(*x.shape[:-1], self.features)
 
 
 class Norm(nn.Module):
@@ -116,7 +142,25 @@ def rotate(x: Float[Array, "batch length heads dim"], cos: Array, sin: Array, ro
     return (x * cos + partners * sin).astype(x.dtype)
 
 
+def sinusoids(positions: Int[Array, "..."], width: int) -> Float[Array, "... width"]:
+    """All the sines, then all the cosines."""
+    angles = positions[..., None] * 10_000 ** (-np.arange(0, width, 2, dtype=np.float32) / width)
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+
+
 def dropout(x: Array, rate: float, key: Array | None) -> Array:
     if key is None or not rate:
         return x
-    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
+    return jnp.where(_random_bits(key, x.shape) >= np.uint32(rate * 2**32), x / (1 - rate), 0)
+
+
+def _random_bits(key: Array, shape: tuple[int, ...]) -> Array:
+    """A keyed hash of each element's index, with MurmurHash3's constants: a tenth of the work of JAX's generator."""
+    offset, salt = jax.random.bits(key, (2,), jnp.uint32)
+    bits = offset
+    for axis in range(len(shape)):
+        stride = math.prod(shape[axis + 1 :]) * 0x9E3779B1 % 2**32
+        bits += jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(stride)
+    bits = (bits ^ bits >> 16 ^ salt) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
+    return bits ^ bits >> 16

@@ -1,7 +1,7 @@
 """What a transformer is (`ModelSettings`), and how it is computed (`Execution`)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from lmscale.errors import UserError, require_positive
@@ -22,7 +22,18 @@ class ModelSettings:
     mlp_width: Annotated[int | None, "Feed-forward size; four times the width by default."] = None
     context: Annotated[int, "Most tokens that the model sees at once."] = 1024
     vocab_size: Annotated[int | None, "Embedding rows; the tokenizer's size by default."] = None
-    positions: Annotated[Literal["learned", "rotary"], "How the model knows a token's place."] = "learned"
+    causal: Annotated[bool, "A token sees only earlier ones. False makes an encoder."] = True
+    encoder_layers: Annotated[int | None, "Blocks of an encoder, which `layers` then attend to."] = None
+    shared: Annotated[Literal["none", "attention", "mlp", "all"], "What all layers share, as in ALBERT."] = (
+        "none"
+    )
+    embedding_width: Annotated[int | None, "Size of embeddings, if they are projected to the width."] = None
+    embedding_norm: Annotated[bool, "Normalise the summed embeddings."] = False
+    scale_embedding: Annotated[bool, "Multiply token embeddings by √width."] = False
+    segment_types: Annotated[int | None, "Embeddings that tell the texts of a pair apart."] = None
+    positions: Annotated[
+        Literal["learned", "rotary", "sinusoidal"], "How the model knows a token's place."
+    ] = "learned"
     rotary_base: Annotated[float, "Longest rotary wavelength, over 2π."] = 10_000.0
     rotary_fraction: Annotated[float, "Share of each head that is rotated."] = 1.0
     window: Annotated[int | None, "If set, every second layer sees only this many latest tokens."] = None
@@ -37,6 +48,12 @@ class ModelSettings:
     gated: Annotated[bool, "Multiply the activation by a second projection, as in SwiGLU."] = False
     bias: Annotated[bool, "Biases in the blocks' projections."] = True
     tied: Annotated[bool, "The output layer is the token embedding."] = True
+    pooler: Annotated[
+        Literal["tanh", "relu", "gelu"] | None, "Activation of the layer between a text's state and its head."
+    ] = None
+    adapter_width: Annotated[int | None, "Bottleneck of Houlsby adapters, two in each block."] = None
+    lora_rank: Annotated[int | None, "Rank of LoRA's update to each matrix of the blocks."] = None
+    lora_scale: Annotated[float, "What LoRA's update is multiplied by: α over the rank."] = 2.0
     dropout: Annotated[float, "Dropout on embeddings and residual branches."] = 0.0
     attention_dropout: Annotated[float, "Dropout on attention weights; rules out the flash kernels."] = 0.0
     init: Annotated[
@@ -52,7 +69,7 @@ class ModelSettings:
             "model",
             self,
             "layers width heads head_width kv_heads mlp_width context vocab_size window mup_base_width "
-            "rotary_base norm_epsilon",
+            "rotary_base norm_epsilon encoder_layers embedding_width segment_types adapter_width lora_rank lora_scale",
         )
         if self.width % self.num_heads:
             raise UserError(f"model.width ({self.width}) must be a multiple of model.heads ({self.heads}).")
@@ -67,8 +84,36 @@ class ModelSettings:
             raise UserError("model.dropout and model.attention_dropout must be at least 0 and below 1.")
         if self.post_norm and self.parallel_block:
             raise UserError("model.post_norm and model.parallel_block cannot be combined.")
+        if self.encoder_layers and (self.parallel_block or not self.causal):
+            raise UserError(
+                "With model.encoder_layers, the decoder must be causal and its blocks not parallel."
+            )
+        if self.tied and self.causal and self.embedding_dim != self.width:
+            raise UserError("A decoder cannot tie embeddings of another width: unset model.embedding_width.")
+        if self.positions == "sinusoidal" and self.embedding_dim % 2:
+            raise UserError(f"Sinusoidal positions need an even width, not {self.embedding_dim}.")
         if self.tied and self.init == "zero_outputs":
             raise UserError("model.init=zero_outputs would zero a tied embedding: set model.tied=False.")
+
+    @property
+    def encoder(self) -> "ModelSettings":
+        """The encoder half of an encoder-decoder."""
+        return replace(self, layers=self.encoder_layers or 0, encoder_layers=None, causal=False, window=None)
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.embedding_width or self.width
+
+    @property
+    def output_dim(self) -> int:
+        """Of the output layer's rows. An encoder's head brings its states to the embeddings' size first."""
+        return self.width if self.causal else self.embedding_dim
+
+    @property
+    def shared_parts(self) -> tuple[str, ...]:
+        """The parts of a block of which there is one for all layers."""
+        parts = {"none": (), "all": ("attention", "mlp")}.get(self.shared, (self.shared,))
+        return (*parts, *(f"{part}_norm" for part in parts))
 
     @property
     def num_heads(self) -> int:

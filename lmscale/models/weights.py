@@ -1,6 +1,6 @@
 """A model ready for inference, however it was obtained."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lmscale.models.settings import ModelSettings
@@ -13,3 +13,5 @@ class Weights:
     live_vocab: int  # the first rows of the output layer, over which the softmax runs
     precision: Literal["float32", "bfloat16"]  # what it was trained in; float32 for an import
     fingerprint: str  # changes whenever the parameters do
+    heads: dict[str, Any] = field(default_factory=dict)  # by name, as in `heads.py`
+    labels: tuple[str, ...] = ()  # what the outputs of its "classes" or "tokens" head are called

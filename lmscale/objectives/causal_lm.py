@@ -1,16 +1,23 @@
 """Next-token prediction on packed documents."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
+from lmscale.data.corpus import PADDING
+from lmscale.errors import UserError
 from lmscale.models.attention import Visibility
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.models.transformer import Transformer, init_params, output_table
-from lmscale.objectives.base import Batch, Term, Variables
+from lmscale.objectives.base import Batch, Tally, Term, Variables
 from lmscale.objectives.cross_entropy import IGNORED, chunk_tokens, row_losses, summed_cross_entropy
+from lmscale.objectives.method import HeldOut, Method, unigram_loss
+from lmscale.objectives.settings import ObjectiveSettings
+from lmscale.scaling.accounting import Workload
 
 
 @dataclass(frozen=True)
@@ -39,9 +46,14 @@ class CausalLM:
         loss = summed_cross_entropy(self._hidden(variables, batch, key), *self._output(variables, batch))
         return {"next_token": Term(loss, jnp.sum(batch["targets"] != IGNORED))}, None
 
-    def held_out(self, variables: Variables, batch: Batch) -> Float[Array, " rows"]:
-        """Each row's summed loss, without dropout and with a float32 output layer."""
-        return row_losses(self._hidden(variables, batch).astype(jnp.float32), *self._output(variables, batch))
+    def held_out(self, variables: Variables, batch: Batch) -> dict[str, Tally]:
+        losses = row_losses(
+            self._hidden(variables, batch).astype(jnp.float32), *self._output(variables, batch)
+        )
+        return {
+            "val_loss": Tally(losses, jnp.sum(batch["targets"] != IGNORED, axis=1)),
+            "val_bits_per_byte": Tally(losses, batch["bytes"] * math.log(2)),
+        }
 
     def _hidden(self, variables: Variables, batch: Batch, dropout_key: Array | None = None) -> Array:
         hidden, _ = Transformer(self.model, self.execution).apply(
@@ -56,3 +68,39 @@ class CausalLM:
     def _output(self, variables: Variables, batch: Batch) -> tuple[Array, Array, int, int]:
         chunk = chunk_tokens(self.execution.platform, self.model.padded_vocab)
         return output_table(variables.params), batch["targets"], self.live_vocab, chunk
+
+
+class NextToken(Method):
+    @staticmethod
+    def workload(model: ModelSettings, settings: ObjectiveSettings) -> Workload:
+        if not model.causal or model.encoder_layers:
+            raise UserError(
+                "objective.name=causal needs a decoder: model.causal, and no model.encoder_layers."
+            )
+        return Workload.of(model)
+
+    @cached_property
+    def objective(self) -> CausalLM:
+        corpus, tokenizer = self.corpus, self.corpus.tokenizer
+        if not self.isolate_documents:
+            return CausalLM(self.model, self.execution, tokenizer.vocab_size)
+        execution = replace(self.execution, most_segments=corpus.most_documents_in_a_row(self.length))
+        return CausalLM(self.model, execution, tokenizer.vocab_size, tokenizer.end_id)
+
+    def train_rows(self, numbers: np.ndarray, length: int, progress: float) -> Batch:
+        rows = self.corpus.train_rows(self.seed, length, np.maximum(numbers, 0))
+        rows[numbers == PADDING] = PADDING
+        return self.objective.make_batch(rows)
+
+    def held_out(self, most_tokens: int) -> HeldOut:
+        rows = self.corpus.validation_rows(self.length, most_tokens)
+        targets = rows[:, 1:]
+        real = targets[targets != PADDING]
+        sizes = np.where(targets != PADDING, self.corpus.byte_lengths[targets], 0).sum(axis=1)
+        loss = unigram_loss(real)
+        per_byte = loss * len(real) / (sizes.sum() * math.log(2) or math.nan)
+        batch = {**self.objective.make_batch(rows), "bytes": sizes.astype(np.float32)}
+        return HeldOut(batch, {"val_loss": loss, "val_bits_per_byte": per_byte}, len(real))
+
+
+METHOD = NextToken

@@ -41,6 +41,16 @@ def row_losses(
     return _sharded(hidden, table, targets, live_vocab, chunk, with_gradients=False)[0]
 
 
+def best_tokens(hidden: Array, table: Array, live_vocab: int) -> Int[Array, "batch length"]:
+    """The likeliest token at each place, in float32, a position at a time so that few logits exist at once."""
+
+    def best(states: Array) -> Array:
+        logits = jnp.einsum("bd,vd->bv", states.astype(jnp.float32), table, precision="highest")
+        return jnp.where(jnp.arange(len(table)) < live_vocab, logits, -jnp.inf).argmax(-1)
+
+    return jax.lax.map(best, hidden.swapaxes(0, 1), batch_size=16).T
+
+
 def _forward(hidden: Array, table: Array, targets: Array, live_vocab: int, chunk: int) -> tuple[Array, Any]:
     # The gradient is taken while each chunk's logits are at hand, which costs neither memory nor a second product.
     losses, gradients = _sharded(hidden, table, targets, live_vocab, chunk, with_gradients=True)

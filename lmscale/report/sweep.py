@@ -13,14 +13,14 @@ from lmscale import results
 from lmscale.errors import UserError
 from lmscale.report import notation
 from lmscale.report.settings import ReportSettings
-from lmscale.results import Experiment, RunSummary, Score
+from lmscale.results import BUDGETS, Experiment, RunSummary, Score
 from lmscale.scaling import run_table
 from lmscale.scaling.run_table import RunTable
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
 
-BUDGETS = ("train.tokens", "train.steps", "train.flops")  # swept settings that only set a run's length
+
 SHAPES = ("model.width", "model.layers")  # swept settings that make another size
 
 

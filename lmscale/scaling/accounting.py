@@ -1,5 +1,8 @@
 """Parameters and FLOPs of a model, from its settings alone."""
 
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from lmscale.models.settings import ModelSettings
@@ -7,35 +10,87 @@ from lmscale.models.settings import ModelSettings
 
 class ParamCount(NamedTuple):
     total: int  # with embeddings, without the rows that pad the vocabulary
-    no_embedding: int  # without token and position embeddings and an untied output layer
+    no_embedding: int  # without token, position and segment embeddings and an untied output layer
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What an objective makes of a model: all that a plan needs to know of it."""
+
+    params: ParamCount
+    flops_per_token: Callable[[int], float]  # of training, on rows of that length
+    other_params: int = 0  # trained beside the model, as heads and generators are
+    frozen_params: int = 0  # of the model or beside it
+    trained_share: float = 1.0  # of the model's own parameters
+    activations: float = 1.0  # how many passes of the model over a row they amount to
+    branches: bool = True  # whether a shorter run starts just as a longer one does
+
+    @classmethod
+    def of(cls, model: ModelSettings) -> "Workload":
+        """Predicting every token."""
+        return cls(count_params(model), functools.partial(flops_per_token, model))
+
+
+def _matrices(model: ModelSettings) -> dict[str, list[tuple[int, int]]]:
+    """The inputs and outputs of each projection, by the part of the block that has it."""
+    width, kv_width = model.width, model.num_kv_heads * model.head_dim
+    attention = [(width, width), (width, kv_width), (width, kv_width), (width, width)]
+    mlp = [(width, model.mlp_dim)] * (1 + model.gated) + [(model.mlp_dim, width)]
+    return {"attention": attention, "mlp": mlp} | (
+        {"cross_attention": attention} if model.encoder_layers else {}
+    )
 
 
 def block_matrix_params(model: ModelSettings) -> int:
-    kv_width = model.num_kv_heads * model.head_dim
-    return model.width * (2 * model.width + 2 * kv_width + (2 + model.gated) * model.mlp_dim)
+    return sum(inputs * outputs for part in _matrices(model).values() for inputs, outputs in part)
 
 
 def count_params(model: ModelSettings) -> ParamCount:
-    norm = model.width * (2 if model.norm == "layer" else 1)
-    biases = 3 * model.width + 2 * model.num_kv_heads * model.head_dim + (1 + model.gated) * model.mlp_dim
-    block = block_matrix_params(model) + model.bias * biases + 2 * norm + model.qk_norm * 2 * model.head_dim
-    body = model.layers * block + (0 if model.post_norm else norm)
-    rows = model.vocab * (1 if model.tied else 2) + (model.context if model.positions == "learned" else 0)
-    return ParamCount(body + rows * model.width, body)
+    """With the pooler, as BERT's sizes are quoted, but with no other head."""
+    stacks = [model, model.encoder] if model.encoder_layers else [model]
+    body = sum(map(_stack_params, stacks)) + bool(model.pooler) * (model.width + 1) * model.width
+    own_rows = (model.context if model.positions == "learned" else 0) + (model.segment_types or 0)
+    tables = (model.vocab + len(stacks) * own_rows) * model.embedding_dim
+    return ParamCount(body + tables + (0 if model.tied else model.vocab * model.output_dim), body)
 
 
-def flops_per_token(model: ModelSettings, length: int, *, full_attention: bool = False) -> float:
+def _stack_params(model: ModelSettings) -> int:
+    per_norm, rank = 2 if model.norm == "layer" else 1, model.lora_rank or 0
+    total = 0 if model.post_norm else per_norm * model.width
+    for part, shapes in _matrices(model).items():
+        own = sum(
+            inputs * outputs + model.bias * outputs + rank * (inputs + outputs) for inputs, outputs in shapes
+        )
+        own += per_norm * model.width + (part != "mlp" and model.qk_norm) * 2 * model.head_dim
+        total += own * (1 if part in model.shared_parts else model.layers)
+    if narrow := model.adapter_width:
+        total += 2 * model.layers * (2 * narrow * model.width + narrow + model.width)
+    total += model.embedding_norm * per_norm * model.embedding_dim
+    return total + bool(model.embedding_width) * (model.embedding_dim + 1) * model.width
+
+
+def flops_per_token(
+    model: ModelSettings, length: int, *, full_attention: bool = False, predicted: float = 1.0
+) -> float:
     """Training FLOPs: 6 per weight of every matrix product, and 12 × width for each key that a query sees.
 
-    The output projection counts and the input lookup does not. A query sees only the keys that the causal mask
-    and its layer's window allow, unless `full_attention`: the convention of PaLM, nanoGPT and published MFUs.
+    The output projection counts, for the `predicted` share of the tokens, and the input lookup does not. A query
+    sees only the keys that the causal mask and its layer's window allow, unless `full_attention`: the convention
+    of PaLM, nanoGPT and published MFUs. An encoder-decoder is taken to read as many tokens as it writes.
     """
 
     def mean_keys(window: int | None) -> float:
+        if not model.causal:
+            return min(2 * window - 1, length) if window else length
         reach = min(window or length, length)
         return reach if full_attention else reach - reach * (reach - 1) / (2 * length)
 
     keys = sum(mean_keys(model.window_of(layer)) for layer in range(model.layers))
-    return (
-        6 * (model.layers * block_matrix_params(model) + model.vocab * model.width) + 12 * model.width * keys
-    )
+    weights = model.layers * block_matrix_params(model) + predicted * model.vocab * model.output_dim
+    weights += (model.embedding_width or 0) * model.width
+    flops = 6 * weights + 12 * model.width * keys
+    if model.encoder_layers:
+        flops += 12 * model.width * model.layers * length + flops_per_token(
+            model.encoder, length, predicted=0
+        )
+    return flops

@@ -5,22 +5,22 @@ import functools
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from lmscale.data.corpus import PADDING
-from lmscale.objectives.base import Batch
+from lmscale.objectives.base import Batch, Variables
+from lmscale.training.step import COMPILER_OPTIONS
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Feeder:
-    read: Callable[[np.ndarray], np.ndarray]  # row numbers to rows of tokens
-    make_batch: Callable[[np.ndarray], Batch]
+    make: Callable[[np.ndarray], Batch]  # row numbers to rows; those numbered PADDING must count for nothing
     sharding: NamedSharding  # of (passes, rows, ...)
 
     def __call__(self, rows: range, layout: tuple[int, int]) -> Batch:
@@ -38,10 +38,7 @@ class Feeder:
         return jax.tree.map(assemble, *(parts[span] for span in places.values()))
 
     def _part(self, numbers: np.ndarray) -> Batch:
-        flat = numbers.ravel()
-        rows = self.read(np.maximum(flat, 0))
-        rows[flat == PADDING] = PADDING
-        return {name: array.reshape(*numbers.shape, -1) for name, array in self.make_batch(rows).items()}
+        return jax.tree.map(lambda x: x.reshape(*numbers.shape, *x.shape[1:]), self.make(numbers.ravel()))
 
 
 @functools.lru_cache(maxsize=64)
@@ -51,13 +48,38 @@ def _places(sharding: NamedSharding, layout: tuple[int, int]) -> dict[jax.Device
     return {device: index[1].indices(layout[1])[:2] for device, index in indices.items() if index}
 
 
-def most_documents_in_a_row(offsets: np.ndarray, length: int) -> int:
-    """An upper bound, rounded to a power of two, given where a stream's documents start."""
-    block, most = 2**22, 1
-    for start in range(0, len(offsets), block):
-        rows = offsets[start : start + block + length] // length
-        most = max(most, int(np.unique(rows, return_counts=True)[1].max()) + 1)
-    return min(length, 1 << (most - 1).bit_length())
+def over_rows(
+    function: Callable[[Any, Variables, Batch], Any],
+    objective: Any,
+    variables: Variables,
+    feeder: Feeder,
+    count: int,
+    rows_per_call: int,
+    between_calls: Callable[[], None],
+) -> Any:
+    """`function(objective, variables, batch)` over that many rows, compiled once. Every host gets all results.
+
+    It returns a tree of arrays whose first axis is the rows. Call this under the mesh.
+    """
+    parts = []
+    for start in range(0, count, rows_per_call):
+        between_calls()
+        batch = feeder(range(start, min(start + rows_per_call, count)), (1, rows_per_call))
+        parts.append(
+            _compiled(function, feeder.sharding.mesh.devices.flat[0].platform)(objective, variables, batch)
+        )
+        # One call behind, so that the devices stay busy but never hold more than two results.
+        parts[-2:-1] = jax.device_get(parts[-2:-1])
+    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *jax.device_get(parts))
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(function: Callable[[Any, Variables, Batch], Any], platform: str) -> Callable[..., Any]:
+    def on_one_pass(objective: Any, variables: Variables, batch: Batch) -> Any:
+        results = function(objective, variables, jax.tree.map(lambda x: x[0], batch))
+        return jax.lax.with_sharding_constraint(results, PartitionSpec())
+
+    return jax.jit(on_one_pass, static_argnums=0, compiler_options=COMPILER_OPTIONS.get(platform))
 
 
 def prefetched(make: Callable[[int], T], steps: Iterable[int], ahead: int = 2) -> Generator[tuple[int, T]]:

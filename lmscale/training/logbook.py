@@ -22,7 +22,7 @@ class Logbook:
         """`lines` are those up to the checkpoint that training starts from. Any later ones are dropped."""
         self.lines = list(lines)
         self._path, self._write = folder / "metrics.jsonl", write
-        self._remote = "://" in str(folder)
+        self._remote = files.is_remote(folder)
         self._written, self._written_at = -1, 0.0
         if write:
             from tensorboardX import SummaryWriter

@@ -16,7 +16,6 @@ from lmscale.errors import Stopped
 from lmscale.objectives.base import Batch
 from lmscale.parallel import hosts
 from lmscale.parallel.hardware import chip_for
-from lmscale.scaling.accounting import flops_per_token
 from lmscale.training.batches import prefetched
 from lmscale.training.divergence import MOST_SKIPPED, Diverged
 from lmscale.training.logbook import Line, Logbook
@@ -41,6 +40,12 @@ class Observer(NamedTuple):
     look: Callable[[int, TrainState], Line]
 
 
+class Spent(NamedTuple):
+    tokens: int
+    flops: float
+    epochs: float | None  # passes over the data
+
+
 class _Queued(NamedTuple):
     step: int
     metrics: Metrics
@@ -52,7 +57,7 @@ class Loop:
     trainer: Trainer
     plan: Plan
     batch: Callable[[int], Batch]
-    epochs: Callable[[int], float]  # passes over the text after that many tokens
+    spent: Callable[[int], Spent]  # after that step
     peak_rate: float
     seed: int
     save: Callable[[int, TrainState], None]
@@ -61,8 +66,11 @@ class Loop:
     signals: Signals
     observers: Sequence[Observer] = ()
     profile_folder: epath.Path | None = None
+    before_step: Callable[[int, TrainState], TrainState] = lambda step, state: state
     _queue: collections.deque[_Queued] = field(default_factory=collections.deque)
-    _clock: tuple[int, float] | None = None  # the tokens seen at a moment since which only steps have run
+    _clock: tuple[int, float] | None = (
+        None  # a step that had ended at a moment since which only steps have run
+    )
     _saved_at: float = field(default_factory=time.monotonic)
     _wish: int = CARRY_ON
     _skipped: int = 0
@@ -77,7 +85,7 @@ class Loop:
                 self._observe(start, state)  # Again, since a stop may have cut it short.
             for step, batch in batches:
                 hosts.doing(f"step {step}")
-                state = self._dispatch(step, state, batch)
+                state = self._dispatch(step, self.before_step(step, state), batch)
                 if self.profile_folder and step == start + 1:
                     self._settle(0)
                     profile.enter_context(jax.profiler.trace(self.profile_folder))
@@ -93,7 +101,7 @@ class Loop:
                     if self._wish > SAVE:
                         raise Stopped(self._wish)
                     self._observe(step, state)
-                    self._wish, self._clock = CARRY_ON, (schedule.tokens_after(step), time.monotonic())
+                    self._wish, self._clock = CARRY_ON, (step, time.monotonic())
         return state
 
     @property
@@ -127,24 +135,25 @@ class Loop:
             if due or step in (1, schedule.steps) or step % schedule.train.log_every == 0:
                 self._log(step, {name: value.item() for name, value in jax.device_get(metrics).items()})
             # The first step also spent time compiling, so timing starts after it.
-            self._clock = self._clock or (schedule.tokens_after(step), time.monotonic())
+            self._clock = self._clock or (step, time.monotonic())
 
     def _place(self, step: int) -> Line:
-        tokens = self.plan.schedule.tokens_after(step)
-        return {"step": step, "tokens": tokens, "flops": tokens * self.plan.flops_per_token}
+        spent = self.spent(step)
+        return {"step": step, "tokens": spent.tokens, "flops": spent.flops}
 
     def _log(self, step: int, metrics: Line) -> None:
         plan, schedule = self.plan, self.plan.schedule
-        tokens, now = schedule.tokens_after(step), time.monotonic()
+        spent, now = self.spent(step), time.monotonic()
         in_a_row, skipped = metrics.pop("skipped_in_a_row"), metrics.pop("skipped")
         line = self._place(step) | metrics | {"learning_rate": self.peak_rate * schedule.rate(step)}
-        line["epochs"] = self.epochs(tokens)
-        if self._clock and tokens > self._clock[0]:
-            line["tokens_per_second"] = speed = (tokens - self._clock[0]) / (now - self._clock[1])
+        line["epochs"] = spent.epochs
+        if self._clock and step > self._clock[0]:
+            before, seconds = self.spent(self._clock[0]), now - self._clock[1]
+            line["tokens_per_second"] = (spent.tokens - before.tokens) / seconds
             if chip := chip_for(plan.machine.kind):
-                work = speed * flops_per_token(plan.model, schedule.length, full_attention=True)
+                work = plan.conventional_flops(spent.flops - before.flops) / seconds
                 line["mfu"] = work / (chip.peak_flops * plan.machine.devices)
-        self._clock = (tokens, now)
+        self._clock = (step, now)
         if skipped > self._skipped:
             logger.warning(
                 "By step %d, %d update(s) were skipped: their gradient was not finite.", step, skipped

@@ -11,7 +11,7 @@ from lmscale.models.settings import Execution, ModelSettings
 from lmscale.objectives.cross_entropy import chunk_tokens
 from lmscale.parallel.hardware import GIB
 from lmscale.parallel.mesh import MeshShape, this_machine
-from lmscale.scaling.accounting import block_matrix_params, count_params
+from lmscale.scaling.accounting import Workload, block_matrix_params, count_params
 
 # The rest is left for the estimate's error, the runtime and fragmentation.
 USABLE_SHARE = 0.8
@@ -39,13 +39,20 @@ class Memory(NamedTuple):
 
 
 def training_memory(
-    model: ModelSettings, optimizer: str, shape: MeshShape, execution: Execution, one: Pass
+    model: ModelSettings,
+    optimizer: str,
+    shape: MeshShape,
+    execution: Execution,
+    one: Pass,
+    workload: Workload | None = None,
 ) -> Memory:
-    params, matrices = count_params(model).total, model.layers * block_matrix_params(model)
+    workload = workload or Workload.of(model)
+    params = workload.trained_share * workload.params.total + workload.other_params
+    matrices = (model.layers + (model.encoder_layers or 0)) * block_matrix_params(model)
     weight_pieces = shape.tensor * _dividing(model.width, shape.fsdp)
     moment_pieces = shape.tensor * _dividing(model.width, shape.fsdp, shape.data)
-    moments = 2 * params - (matrices if optimizer == "muon" else 0)
-    state = 4 * params / weight_pieces + 4 * moments / moment_pieces
+    moments = 2 * params - (min(matrices, params) if optimizer == "muon" else 0)
+    state = 4 * (params + workload.frozen_params) / weight_pieces + 4 * moments / moment_pieces
 
     size = 2 if execution.precision == "bfloat16" else 4
     table = model.padded_vocab * model.width / shape.tensor
@@ -66,9 +73,11 @@ def training_memory(
     logits = (
         min(tokens, chunk_tokens(execution.platform, model.padded_vocab)) * model.padded_vocab / shape.tensor
     )
-    return Memory(
-        state, gradients, tokens * _bytes_per_token(model, shape.tensor, execution, one) + 2 * size * logits
+    stacks = [model, model.encoder] if model.encoder_layers else [model]
+    per_token = workload.activations * sum(
+        _bytes_per_token(stack, shape.tensor, execution, one) for stack in stacks
     )
+    return Memory(state, gradients, tokens * per_token + 2 * size * logits)
 
 
 def _dividing(width: int, *axes: int) -> int:
@@ -85,7 +94,8 @@ def _bytes_per_token(model: ModelSettings, tensor: int, execution: Execution, on
     size = 2 if execution.precision == "bfloat16" else 4
     projected = (2 * model.width + 2 * model.num_kv_heads * model.head_dim) / tensor
     hidden = (1 + model.gated) * model.mlp_dim / tensor
-    keys = 0 if one.flash else min(one.length, (one.length + query_block(one.length)) / 2)
+    seen = min(one.length, (one.length + query_block(one.length)) / 2) if model.causal else one.length
+    keys = (0 if one.flash else seen) + (one.length if model.encoder_layers else 0)
     scores = (4 + size * bool(model.attention_dropout)) * keys * model.num_heads / tensor
     everything = size * (4 * model.width + (1 + model.qk_norm / 2) * projected + 2 * hidden) + scores
     kept = {

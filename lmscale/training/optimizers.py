@@ -1,4 +1,4 @@
-"""AdamW and Muon as directions. The step multiplies by the learning rate, so one program serves every rate."""
+"""AdamW, LAMB and Muon as directions. The step multiplies by the rate, so one program serves every rate."""
 
 import functools
 import math
@@ -22,32 +22,47 @@ NEWTON_SCHULZ = {
     3: ((7.4195, -20.3077, 14.3119), (3.2635, -2.4842, 0.5225), (2.2253, -1.5796, 0.3977)),
     5: ((3.4445, -4.7750, 2.0315),) * 5,
 }
+# Under Muon, the most that Adam moves a head's matrix, which starts at a size of 0.02, over the learning rate.
+HEAD_RATE = 0.05
 
 
 def roles(params: Any) -> Any:
     """Names each parameter's kind. Rank cannot tell: a stack of norm scales has two axes, as an embedding has."""
 
-    def role(path: tuple[Any, ...], _: Any) -> str:
-        names = {
-            "kernel": "matrix",
-            "embedding": "embedding",
-            "position_embedding": "embedding",
-            "unembedding": "output",
-        }
-        return names.get(path[-1].key, "vector")
+    def role(path: tuple[Any, ...], leaf: Any) -> str:
+        name = path[-1].key
+        if name == "kernel":
+            return "matrix" if _is_stacked(path) else "head"
+        return "output" if name == "unembedding" else "embedding" if name.endswith("embedding") else "vector"
 
     return jax.tree.map_with_path(role, params)
 
 
+def _is_stacked(path: tuple[Any, ...]) -> bool:
+    return any(part.key == "layers" for part in path)
+
+
+def _trust_ratios(updates: Any, params: Any) -> Any:
+    """LAMB: each layer's update gets the size of its weights. As in ALBERT, norms and biases are left as they are."""
+
+    def one(path: tuple[Any, ...], update: Array, param: Array, role: str) -> Array:
+        axes = tuple(range(_is_stacked(path), update.ndim))
+        step, size = (jnp.sqrt(jnp.square(x).sum(axes, keepdims=True)) for x in (update, param))
+        return update if role == "vector" else update * jnp.where((step > 0) & (size > 0), size / step, 1)
+
+    return jax.tree.map_with_path(one, updates, params, roles(params))
+
+
 def make_optimizer(
-    settings: OptimizerSettings, model: ModelSettings, precision: str
+    settings: OptimizerSettings, model: ModelSettings, precision: str, boxed: Any = None
 ) -> optax.GradientTransformation:
+    """`boxed` gives the axis names of the trained tree, if that is more than the model's own."""
     direction = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
-    rates = {"matrix": 1 / model.mup_ratio, "embedding": 1.0, "output": 1.0, "vector": 1.0}
-    decayed = {"matrix", "embedding", "output"}
+    rates = {"matrix": 1 / model.mup_ratio, "embedding": 1.0, "output": 1.0, "head": 1.0, "vector": 1.0}
+    decayed = {"matrix", "embedding", "output", "head"}
     if settings.name == "muon":
         boxes = jax.tree.leaves_with_path(
-            abstract_params(model), is_leaf=lambda x: isinstance(x, nn.Partitioned)
+            boxed or abstract_params(model), is_leaf=lambda x: isinstance(x, nn.Partitioned)
         )
         axes = {path: box.names for path, box in boxes}
         function = functools.partial(orthogonalize, steps=settings.muon_steps, precision=precision)
@@ -66,6 +81,7 @@ def make_optimizer(
         output = settings.output_rate * model.mup_ratio / model.width
         embedding = output if model.tied else settings.embedding_rate
         rates = {"matrix": 1.0, "embedding": embedding, "output": output, "vector": settings.vector_rate}
+        rates["head"] = min(output, HEAD_RATE)
         decayed = {"matrix"}
 
     def scale_and_decay(updates: Any, params: Any) -> Any:
@@ -78,7 +94,8 @@ def make_optimizer(
 
         return jax.tree.map(one, updates, params, roles(params))
 
-    return optax.chain(direction, optax.stateless(scale_and_decay))
+    trust = [optax.stateless(_trust_ratios)] * (settings.name == "lamb")
+    return optax.chain(direction, optax.stateless(scale_and_decay), *trust)
 
 
 def orthogonalize(update: Float[Array, "layers inputs outputs"], steps: int, precision: str) -> Array:

@@ -9,7 +9,7 @@ from lmscale.errors import UserError
 from lmscale.models.attention import flash_obstacle
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.parallel.mesh import Machine, MeshSettings, MeshShape, choose_shape
-from lmscale.scaling.accounting import flops_per_token
+from lmscale.scaling.accounting import Workload, flops_per_token
 from lmscale.training.memory import USABLE_SHARE, Memory, Pass, training_memory
 from lmscale.training.schedule import Schedule, make_schedule
 from lmscale.training.settings import TrainSettings
@@ -25,6 +25,7 @@ MOST_TOKENS = {"cpu": 2048, "gpu": 2**16, "tpu": 2**16}
 @dataclass(frozen=True)
 class Plan:
     model: ModelSettings
+    workload: Workload
     schedule: Schedule
     machine: Machine
     shape: MeshShape
@@ -35,11 +36,24 @@ class Plan:
 
     @property
     def flops_per_token(self) -> float:
-        return flops_per_token(self.model, self.schedule.length)
+        return self.flops / self.schedule.tokens
 
     @property
     def flops(self) -> float:
-        return self.flops_per_token * self.schedule.tokens
+        return self.flops_after(self.schedule.steps)
+
+    def flops_after(self, step: int) -> float:
+        return sum(
+            steps * rows * length * self.workload.flops_per_token(length)
+            for steps, rows, length in self.schedule.until(step)
+        )
+
+    def conventional_flops(self, flops: float) -> float:
+        """With the masked half of causal attention counted too, as published MFUs have it."""
+        full, masked = (
+            flops_per_token(self.model, self.schedule.length, full_attention=full) for full in (True, False)
+        )
+        return flops * full / masked
 
     @property
     def needed_bytes(self) -> float:
@@ -53,29 +67,37 @@ class Plan:
     @property
     def filled_share(self) -> float:
         """Of the rows that the devices compute, those that are not padding."""
-        computed = sum(phase.steps * math.prod(self.layout(phase.rows)) for phase in self.schedule.phases)
+        computed = sum(steps * math.prod(self.layout(*size)) for steps, *size in self.schedule.phases)
         return self.schedule.rows_after(self.schedule.steps) / computed
 
-    def layout(self, rows: int) -> tuple[int, int]:
+    def layout(self, rows: int, length: int | None = None) -> tuple[int, int]:
         """Passes, and rows in each, for a batch of this many. Places that are left over hold padding."""
         per_device = math.ceil(rows / self.shape.batch_shards)
-        passes = math.ceil(per_device / self.micro_batch)
+        passes = math.ceil(
+            per_device / (self.micro_batch * max(1, self.schedule.length // length if length else 1))
+        )
         return passes, math.ceil(per_device / passes) * self.shape.batch_shards
 
 
 def make_plan(
-    model: ModelSettings, train: TrainSettings, optimizer: str, mesh: MeshSettings, machine: Machine
+    model: ModelSettings,
+    train: TrainSettings,
+    optimizer: str,
+    mesh: MeshSettings,
+    machine: Machine,
+    workload: Workload | None = None,
 ) -> Plan:
     """The fastest plan that fits. If none does, the one that needs the least memory."""
     length = train.length or model.context
     if length > model.context:
         raise UserError(f"train.length ({length}) cannot exceed model.context ({model.context}).")
-    schedule = make_schedule(train, length, flops_per_token(model, length))
+    workload = workload or Workload.of(model)
+    schedule = make_schedule(train, length, workload.flops_per_token, workload.branches)
     shapes = [choose_shape(model, mesh, machine, train.batch_size)]
     shapes.append(choose_shape(model, mesh, machine, train.batch_size, weight_share=0))
     plans = []
     for shape in shapes:
-        for plan in _candidates(model, schedule, optimizer, shape, machine):
+        for plan in _candidates(model, workload, schedule, optimizer, shape, machine):
             if plan.fits:
                 return plan
             plans.append(plan)
@@ -83,7 +105,12 @@ def make_plan(
 
 
 def _candidates(
-    model: ModelSettings, schedule: Schedule, optimizer: str, shape: MeshShape, machine: Machine
+    model: ModelSettings,
+    workload: Workload,
+    schedule: Schedule,
+    optimizer: str,
+    shape: MeshShape,
+    machine: Machine,
 ) -> Iterator[Plan]:
     train, length = schedule.train, schedule.length
     base = Execution(
@@ -106,9 +133,9 @@ def _candidates(
     for remat, rows in sorted(choices, key=lambda choice: choice[1] * length < enough):
         execution = dataclasses.replace(base, remat=remat)  # type: ignore[arg-type]
         memory = training_memory(
-            model, optimizer, shape, execution, Pass(rows, length, not obstacle, rows < per_device)
+            model, optimizer, shape, execution, Pass(rows, length, not obstacle, rows < per_device), workload
         )
-        yield Plan(model, schedule, machine, shape, execution, rows, memory, obstacle)
+        yield Plan(model, workload, schedule, machine, shape, execution, rows, memory, obstacle)
 
 
 def _even_sizes(rows: int, most: int) -> list[int]:

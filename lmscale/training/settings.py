@@ -13,10 +13,13 @@ class TrainSettings:
     flops: Annotated[float | None, "Length of the run in training FLOPs, rounded up to a whole step."] = None
     batch_size: Annotated[int, "Sequences per update, over all devices."] = 32
     length: Annotated[int | None, "Tokens per sequence; the model's context by default."] = None
+    short_length: Annotated[int | None, "A shorter length to start with, as BERT does."] = None
+    short_fraction: Annotated[float, "Share of the steps that are taken at `short_length`."] = 0.0
     ramp_from: Annotated[int | None, "Batch size to start from."] = None
     ramp_fraction: Annotated[float, "Share of the tokens over which the batch grows to full size."] = 0.0
     schedule: Annotated[
-        Literal["cosine", "linear", "wsd"], "How the rate falls; `wsd` holds the peak, then falls linearly."
+        Literal["cosine", "linear", "wsd", "inverse_sqrt"],
+        "How the rate falls; `wsd` holds the peak, then falls linearly.",
     ] = "cosine"
     warmup_steps: Annotated[int | None, "Updates over which the rate rises to its peak."] = None
     warmup_fraction: Annotated[
@@ -47,10 +50,11 @@ class TrainSettings:
         require_positive(
             "train",
             self,
-            "steps tokens flops batch_size length ramp_from decay_end cooldown_fraction micro_batch log_every "
-            "validate_every validation_tokens checkpoint_every keep_checkpoints",
+            "steps tokens flops batch_size length short_length ramp_from decay_end cooldown_fraction micro_batch "
+            "log_every validate_every validation_tokens checkpoint_every keep_checkpoints",
         )
-        for name in ("ramp_fraction", "warmup_fraction", "decay_end", "cooldown_fraction", "final_rate"):
+        shares = "short_fraction ramp_fraction warmup_fraction decay_end cooldown_fraction final_rate"
+        for name in shares.split():
             if not 0 <= getattr(self, name) <= 1:
                 raise UserError(f"train.{name} is a share from 0 to 1, not {getattr(self, name)}.")
         if self.warmup_steps is not None and self.warmup_steps < 0:
@@ -60,7 +64,7 @@ class TrainSettings:
 @dataclass(frozen=True)
 class OptimizerSettings:
     name: Annotated[
-        Literal["adamw", "muon"], "`muon` updates the blocks' matrices and leaves the rest to Adam."
+        Literal["adamw", "muon", "lamb"], "`muon` updates the blocks' matrices and leaves the rest to Adam."
     ] = "adamw"
     learning_rate: Annotated[
         float, "Peak rate. Under Muon it is the matrices', and the others follow it."

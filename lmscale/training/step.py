@@ -3,16 +3,19 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import linen as nn
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from lmscale.objectives.base import Batch, Objective, Variables
+from lmscale.errors import UserError
+from lmscale.models.parts import merge
+from lmscale.objectives.base import Batch, Objective, SelfUpdating, Variables
 from lmscale.parallel.sharding import OPTIMIZER_RULES, RULES, shardings_of
 
 Metrics = dict[str, Array]
@@ -36,7 +39,7 @@ class TrainState(NamedTuple):
 class Trainer:
     """The compiled programs of one objective, optimizer and mesh. Call them under `jax.set_mesh(mesh)`."""
 
-    objective: Objective
+    objective: Objective | SelfUpdating
     optimizer: optax.GradientTransformation
     mesh: Mesh  # or an AbstractMesh, to lower the step without devices
     clip_norm: float | None = None
@@ -87,6 +90,56 @@ class Trainer:
             out_shardings=self._shardings,
         )
 
+    def start(self, seed: int, given: Variables | None = None) -> TrainState:
+        """The state before the first step. The leaves that `given` has take the place of random ones."""
+        return (
+            self.init(np.uint32(seed))
+            if given is None
+            else self._init_from(np.uint32(seed), self._placed(given))
+        )
+
+    def frozen(self, seed: int, given: Variables | None) -> Any:
+        """That part of the starting state alone, since no checkpoint holds it."""
+        if self._boxed.frozen is None:
+            return None
+        return jax.jit(
+            lambda seed, given: self._merged(seed, given).frozen,
+            out_shardings=self._shardings.variables.frozen,
+            donate_argnums=1,
+        )(np.uint32(seed), self._placed(Variables(None, given and given.frozen)))
+
+    @cached_property
+    def _init_from(self) -> Callable[[Any, Variables], TrainState]:
+        return jax.jit(
+            lambda seed, given: self._state_of(self._merged(seed, given)),
+            out_shardings=self._shardings,
+            donate_argnums=1,
+        )
+
+    def _merged(self, seed: Array, given: Variables) -> Variables:
+        # The compiler drops the random numbers that nothing uses.
+        fresh = nn.unbox(self.objective.init(jax.random.key(seed)))
+        return Variables(
+            *(own if new is None else merge(own, new) for own, new in zip(fresh, given, strict=True))
+        )
+
+    def _placed(self, given: Variables) -> Variables:
+        wanted = dict(jax.tree.leaves_with_path(self.abstract_state.variables))
+
+        def place(path: tuple[Any, ...], leaf: Any) -> Array:
+            if path not in wanted or wanted[path].shape != leaf.shape:
+                name = jax.tree_util.keystr(path[1:], simple=True, separator="/")
+                here = wanted[path].shape if path in wanted else "absent"
+                raise UserError(
+                    f"The starting weights are another model's: {name} is {leaf.shape} there and {here} here."
+                )
+            # A copy, because the step consumes its state.
+            return jax.make_array_from_callback(
+                leaf.shape, wanted[path].sharding, lambda index: np.array(leaf[index])
+            )
+
+        return jax.tree.map_with_path(place, given)
+
     @cached_property
     def step(self) -> Any:
         """(state, batch, learning rate, seed, step number) to (state, metrics). The old state is consumed."""
@@ -100,37 +153,45 @@ class Trainer:
     def _step(
         self, state: TrainState, batch: Batch, rate: Array, seed: Array, number: Array
     ) -> tuple[TrainState, Metrics]:
-        params = state.variables.params
-        gradients, metrics, carried = self.gradients(
-            state.variables, batch, jax.random.fold_in(jax.random.key(seed), number)
+        key, moments = jax.random.fold_in(jax.random.key(seed), number), state.optimizer
+        if isinstance(self.objective, SelfUpdating):
+            variables, metrics = self.objective.update(state.variables, batch, rate, key)
+            finite = jnp.isfinite(metrics["loss"])
+        else:
+            variables, moments, metrics, finite = self._descend(state, batch, rate, key)
+        state = TrainState(
+            variables, moments, state.skipped + ~finite, jnp.where(finite, 0, state.skipped_in_a_row + 1)
         )
+        return state, {**metrics, "skipped": state.skipped, "skipped_in_a_row": state.skipped_in_a_row}
+
+    def _descend(
+        self, state: TrainState, batch: Batch, rate: Array, key: Array
+    ) -> tuple[Variables, Any, Metrics, Array]:
+        params, frozen, before = state.variables
+        gradients, metrics, carried = self.gradients(state.variables, batch, key)
         norm = optax.tree.norm(gradients)
         if self.clip_norm:
             gradients = optax.tree.scale(jnp.minimum(1, self.clip_norm / norm), gradients)
         directions, moments = self.optimizer.update(gradients, state.optimizer, params)
-        updated = Variables(optax.tree.add_scale(params, -rate, directions), state.variables.frozen, carried)
         finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
-        variables, moments = optax.tree.where(finite, (updated, moments), (state.variables, state.optimizer))
-        state = TrainState(
-            variables, moments, state.skipped + ~finite, jnp.where(finite, 0, state.skipped_in_a_row + 1)
+        params, carried, moments = optax.tree.where(
+            finite,
+            (optax.tree.add_scale(params, -rate, directions), carried, moments),
+            (params, before, state.optimizer),
         )
-        return state, {
-            **metrics,
-            "grad_norm": norm,
-            "skipped": state.skipped,
-            "skipped_in_a_row": state.skipped_in_a_row,
-        }
+        return Variables(params, frozen, carried), moments, {**metrics, "grad_norm": norm}, finite
 
     def gradients(self, variables: Variables, batch: Batch, key: Array) -> tuple[Any, Metrics, Any]:
         """Of the whole batch's loss, however its rows are cut into passes. Also the metrics and the carried tree."""
+        objective = cast(Objective, self.objective)
         passes = len(jax.tree.leaves(batch)[0])
         inputs = (batch, jax.random.split(key, passes))
 
         def counts_of(one: tuple[Batch, Array]) -> Mapping[str, Array]:
-            return {name: term.count for name, term in self.objective.terms(variables, *one)[0].items()}
+            return {name: term.count for name, term in objective.terms(variables, *one)[0].items()}
 
         def loss_of(params: Any, carried: Any, one: tuple[Batch, Array], counts: Any) -> tuple[Any, Any]:
-            terms, carried = self.objective.terms(Variables(params, variables.frozen, carried), *one)
+            terms, carried = objective.terms(Variables(params, variables.frozen, carried), *one)
             means = {
                 name: t.sum / jnp.maximum(counts[name] if counts else t.count, 1) for name, t in terms.items()
             }

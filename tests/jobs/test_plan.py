@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from lmscale import cli
-from lmscale.jobs.plan import machine_of, plan_for
+from lmscale.jobs.plan import machine_of
+from lmscale.jobs.pretrain import plan_for
 from lmscale.objectives.causal_lm import CausalLM
 from lmscale.parallel.hardware import parse_target
 from lmscale.parallel.mesh import abstract_mesh
@@ -14,7 +15,7 @@ from tests.jobs.test_sweep import points_of
 
 def lowered_step(config, target, **overrides):
     (point,) = points_of(config, **overrides)
-    plan = plan_for(point, machine_of(parse_target(target)))
+    plan = plan_for(point.settings, machine_of(parse_target(target)))
     assert plan.fits
     mesh = abstract_mesh(plan.shape)
     objective = CausalLM(
@@ -72,7 +73,9 @@ def test_a_model_that_cannot_fit_is_refused_before_anything_is_written(tmp_path,
 
 def test_less_memory_means_smaller_passes_and_the_same_batch():
     (point,) = points_of("gpt3_family.py:medium")
-    roomy, tight = (plan_for(point, machine_of(parse_target(target))) for target in ("h200-1", "v5e-1"))
+    roomy, tight = (
+        plan_for(point.settings, machine_of(parse_target(target))) for target in ("h200-1", "v5e-1")
+    )
     assert roomy.fits and tight.fits
     assert tight.micro_batch < roomy.micro_batch
     assert np.prod(tight.layout(256)) == np.prod(roomy.layout(256)) == 256

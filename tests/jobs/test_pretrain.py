@@ -11,7 +11,7 @@ from etils import epath
 
 from lmscale import cli
 from lmscale.errors import Stopped
-from lmscale.jobs import pretrain, pretrain_run
+from lmscale.jobs import pretrain, training_run
 from lmscale.jobs.workdir import locked
 from lmscale.report.sweep import read_sweep
 from tests.commands import arguments, metrics, summary, weights
@@ -20,9 +20,9 @@ from tests.commands import arguments, metrics, summary, weights
 @pytest.fixture
 def batches(monkeypatch):
     """The (run, step) of every batch that is read. Plots are left out, to save time."""
-    read, batch = [], pretrain_run.Run.batch
+    read, batch = [], training_run.Run.batch
     monkeypatch.setattr(
-        pretrain_run.Run, "batch", lambda run, step: read.append((run.folder.name, step)) or batch(run, step)
+        training_run.Run, "batch", lambda run, step: read.append((run.folder.name, step)) or batch(run, step)
     )
     monkeypatch.setattr(pretrain, "build_report", lambda workdir: None)
     return read
@@ -147,13 +147,13 @@ def test_each_branch_equals_its_separate_run(tmp_path, batches):
 
 
 def test_a_run_that_diverges_or_fails_does_not_end_the_sweep(tmp_path, batches, monkeypatch):
-    def batch(run, step, working=pretrain_run.Run.batch):
+    def batch(run, step, working=training_run.Run.batch):
         if run.settings.optimizer.learning_rate == 0.002:
             raise OSError("the disk went away")
         return working(run, step)
 
     with monkeypatch.context() as broken:
-        broken.setattr(pretrain_run.Run, "batch", batch)
+        broken.setattr(training_run.Run, "batch", batch)
         assert train(tmp_path, sweep__optimizer__learning_rate="1e30,10,0.002,0.001") == 3
     runs = {
         run["variant"]["optimizer.learning_rate"]: run
@@ -175,7 +175,7 @@ def test_a_run_that_diverges_or_fails_does_not_end_the_sweep(tmp_path, batches, 
 def test_a_stop_during_validation_loses_nothing(tmp_path, batches, monkeypatch):
     train(tmp_path / "whole", train__validate_every=10)
     with monkeypatch.context() as stopping:
-        stopping.setattr(pretrain_run.Run, "_carry_on", lambda *_: (_ for _ in ()).throw(Stopped(2)))
+        stopping.setattr(training_run.Run, "_carry_on", lambda *_: (_ for _ in ()).throw(Stopped(2)))
         assert train(tmp_path / "cut", train__validate_every=10) == 130
     assert [path.name for path in (tmp_path / "cut/tiny/checkpoints").iterdir()] == ["10"]
     assert train(tmp_path / "cut", train__validate_every=10) == 0

@@ -3,7 +3,8 @@ from etils import epath
 
 from lmscale.errors import UserError
 from lmscale.jobs.config_file import load_config
-from lmscale.jobs.plan import machine_of, plan_for, tokens_to_train
+from lmscale.jobs.plan import machine_of, tokens_to_train
+from lmscale.jobs.pretrain import plan_for
 from lmscale.jobs.request import Request
 from lmscale.jobs.sweep import expand
 from lmscale.jobs.vocabulary import planned_model
@@ -35,7 +36,7 @@ def points_of(config, source="builtin", **overrides):
 def test_families_have_the_published_sizes_and_a_modern_form(config, params):
     assert [count_params(planned_model(point.settings)).total for point in points_of(config)] == params
     for point in points_of(config, recipe="modern"):
-        plan = plan_for(point, machine_of(parse_target("h200-256")))
+        plan = plan_for(point.settings, machine_of(parse_target("h200-256")))
         assert (plan.model.positions, plan.model.window, point.settings.optimizer.name) == (
             "rotary",
             None,
@@ -46,7 +47,7 @@ def test_families_have_the_published_sizes_and_a_modern_form(config, params):
 
 def test_gpt3_follows_the_papers_schedule():
     (point,) = points_of("gpt3_family.py:small")
-    schedule = plan_for(point, POD).schedule
+    schedule = plan_for(point.settings, POD).schedule
     assert (schedule.phases[0].rows * 2048, schedule.phases[-1].rows * 2048) == (32768, 2**19)
     assert schedule.tokens_after(schedule.steps - schedule.phases[-1].steps) == pytest.approx(4e9, rel=1e-3)
     assert (schedule.warmup_tokens, schedule.tokens) == pytest.approx((375e6, 300e9), rel=1e-5)
@@ -58,15 +59,20 @@ def test_gpt3_follows_the_papers_schedule():
 
 def test_shortening_a_run_shortens_its_phases():
     (point,) = points_of("gpt3_family.py:small", train__tokens="3e9")
-    assert plan_for(point, POD).schedule.warmup_tokens == pytest.approx(3.75e6, rel=1e-3)
+    assert plan_for(point.settings, POD).schedule.warmup_tokens == pytest.approx(3.75e6, rel=1e-3)
     (point,) = points_of("gpt3_family.py:small", train__steps="7")
-    assert plan_for(point, POD).schedule.steps == 7
+    assert plan_for(point.settings, POD).schedule.steps == 7
 
 
 def test_a_trial_keeps_the_real_model():
     (trial,), (full,) = points_of("gpt3_family.py:small", source=None), points_of("gpt3_family.py:small")
     assert trial.settings.model == full.settings.model
-    assert plan_for(trial, POD).schedule.tokens < 1e5 < 1e11 < plan_for(full, POD).schedule.tokens
+    assert (
+        plan_for(trial.settings, POD).schedule.tokens
+        < 1e5
+        < 1e11
+        < plan_for(full.settings, POD).schedule.tokens
+    )
 
 
 def test_new_tasks_do_not_inherit_the_limit_of_the_old():
@@ -79,7 +85,7 @@ def test_the_command_line_outranks_the_recipe():
         "gpt2_family.py:tiny", recipe="modern", model__norm="layer", train__warmup_fraction="0.5"
     )
     assert (point.settings.model.norm, point.settings.model.qk_norm) == ("layer", True)
-    assert plan_for(point, POD).schedule.rate(1) < 0.01
+    assert plan_for(point.settings, POD).schedule.rate(1) < 0.01
 
 
 def test_a_sweep_is_every_combination():
@@ -104,14 +110,14 @@ def test_six_budgets_on_one_trunk_cost_under_half():
     points = points_of(
         "gpt2_family.py:small", recipe="modern", train__schedule="wsd", sweep__train__tokens=budgets
     )
-    tokens = tokens_to_train(points, {point.name: plan_for(point, POD) for point in points})
+    tokens = tokens_to_train(points, {point.name: plan_for(point.settings, POD) for point in points})
     assert sum(tokens.values()) == pytest.approx(0.8 * 6e9 + 0.2 * 21e9, rel=1e-3)
 
 
 def test_isoflop_spends_each_budget_on_sizes_around_chinchillas():
     points = points_of("isoflop.py:1e19,1e21")
     for budget in (1e19, 1e21):
-        plans = [plan_for(point, POD) for point in points if point.settings.train.flops == budget]
+        plans = [plan_for(point.settings, POD) for point in points if point.settings.train.flops == budget]
         assert [plan.flops for plan in plans] == pytest.approx([budget] * 5, rel=1e-3)
         ratios = [plan.schedule.tokens / count_params(plan.model).total for plan in plans]
         assert ratios == sorted(set(ratios), reverse=True)

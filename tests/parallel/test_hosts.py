@@ -104,6 +104,6 @@ def test_each_device_reads_its_own_rows_once():
         return numbers[:, None].astype(np.int32)
 
     sharding = trainer_of(settings_of(), (2, 2, 2)).batch_sharding
-    batch = Feeder(read, lambda rows: {"rows": rows}, sharding)(range(100, 164), (2, 32))
+    batch = Feeder(lambda numbers: {"rows": read(numbers)}, sharding)(range(100, 164), (2, 32))
     assert [len(numbers) for numbers in reads] == [16] * 4
     assert sorted(np.ravel(reads)) == np.ravel(batch["rows"]).tolist() == list(range(100, 164))

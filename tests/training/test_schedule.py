@@ -10,7 +10,7 @@ from lmscale.training.settings import TrainSettings
 
 
 def schedule_of(length=10, **train):
-    return make_schedule(TrainSettings(**train), length, flops_per_token=100)
+    return make_schedule(TrainSettings(**train), length, flops_per_token=lambda length: 100)
 
 
 def test_warm_up_and_cosine_equal_optax():
