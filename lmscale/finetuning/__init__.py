@@ -1,0 +1,1 @@
+"""Labelled data, the shapes of tasks, and their metrics."""

@@ -1,0 +1,1 @@
+"""word2vec, GloVe and fastText."""
