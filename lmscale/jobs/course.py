@@ -80,6 +80,7 @@ class Course(abc.ABC):
         None  # from `Base.record`, if the run saves only a part of its model
     )
     score_every: int | None = None  # steps between calls of `score` during training
+    trains: bool = True  # False only scores the starting weights, and saves none
 
     @abc.abstractmethod
     def rows(self, step: int, numbers: np.ndarray) -> Batch:

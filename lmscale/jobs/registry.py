@@ -54,7 +54,12 @@ def begin(run: Run) -> str:
     summary = results.read_summary(run.folder)
     if summary and (summary.status == "diverged" or summary.scored_with == run.scored_with):
         return summary.status
-    if summary and summary.status == "finished" and not saved_steps(run.folder / "checkpoints"):
+    if (
+        summary
+        and summary.status == "finished"
+        and run.course.trains
+        and not saved_steps(run.folder / "checkpoints")
+    ):
         raise UserError(
             f"{run.folder} is finished but its checkpoint is gone, so it cannot be scored again. "
             "--report rebuilds the report from its old scores; delete the folder to train it afresh."
@@ -96,8 +101,8 @@ def _blank_summary(run: Run, variant: dict[str, Any]) -> RunSummary:
         params=params.total,
         params_no_embedding=params.no_embedding,
         precision=plan.execution.precision,
-        tokens=spent.tokens,
-        flops=spent.flops,
+        tokens=spent.tokens or None,
+        flops=spent.flops or None,
         seed=run.settings.seed,
         variant=variant,
         epochs=spent.epochs,

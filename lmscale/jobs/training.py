@@ -60,7 +60,7 @@ def run_sweep(job: TrainingJob, request: Request, *, stage_of: str | None = None
         )
     )
     plans = {name: run.plan for name, run in runs.items()}
-    if hosts.is_primary():
+    if hosts.is_primary() and any(run.course.trains for run in runs.values()):
         planning.print_plans(points, plans)
     for note in notes:
         logger.info(note)

@@ -59,6 +59,8 @@ class Run:
 
     def complete(self) -> Outcome:
         """Raises `Diverged` or `Stopped` if it does not get to the end."""
+        if not self.course.trains:
+            return self._score_untrained()
         step, scores = self.plan.schedule.steps, self._latest_validation
         variables = self._train().variables  # Scoring has better use for the memory of the moments.
         self.signals.check(self._mesh)
@@ -71,6 +73,14 @@ class Run:
             step, scores = kept["step"], [Score(**score) for score in kept["scores"]]
         outcome = self.course.score(self._snapshot(step, variables, self.folder))
         return outcome._replace(scores=[*scores, *outcome.scores])
+
+    def _score_untrained(self) -> Outcome:
+        hosts.doing("the start of a run", may_take_long=True)
+        with jax.set_mesh(self._mesh):
+            variables = self.trainer.start(self.settings.seed, self.course.starting_values()).variables
+        snapshot = self._snapshot(0, variables, self.folder)
+        validated, outcome = self.course.validate(snapshot), self.course.score(snapshot)
+        return outcome._replace(scores=[*validated, *outcome.scores])
 
     @cached_property
     def _mesh(self) -> Mesh:
