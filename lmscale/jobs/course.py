@@ -155,6 +155,6 @@ class _BeforeEachCall:
     hook: Callable[[], None]
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("score", "score_documents", "generate"):
+        if name in ("score", "score_documents", "generate", "sample_tokens"):
             self.hook()
         return getattr(self.model, name)

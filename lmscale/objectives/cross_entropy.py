@@ -38,6 +38,14 @@ def row_losses(
     hidden: Array, table: Array, targets: Array, live_vocab: int, chunk: int
 ) -> Float[Array, " batch"]:
     """The same for each row, where no gradient is needed."""
+    return token_losses(hidden, table, targets, live_vocab, chunk).sum(-1)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def token_losses(
+    hidden: Array, table: Array, targets: Array, live_vocab: int, chunk: int
+) -> Float[Array, "batch length"]:
+    """The same for each token, zero where it is IGNORED, for a loss that is no plain sum of them."""
     return _sharded(hidden, table, targets, live_vocab, chunk, with_gradients=False)[0]
 
 
@@ -61,11 +69,30 @@ def _backward(live_vocab: int, chunk: int, gradients: tuple[Array, Array], scale
     return *((scale * gradient).astype(gradient.dtype) for gradient in gradients), None
 
 
+def _tokens_forward(hidden: Array, table: Array, targets: Array, live_vocab: int, chunk: int) -> Any:
+    losses, (slopes, _) = _sharded(hidden, table, targets, live_vocab, chunk, with_gradients=True)
+    return losses, (slopes, hidden, table, targets)
+
+
+def _tokens_backward(live_vocab: int, chunk: int, kept: Any, scales: Array) -> tuple[Any, ...]:
+    # Only the table's gradient needs the logits again, and the compiler drops it if the table is frozen.
+    slopes, hidden, table, targets = kept
+    _, (_, table_gradient) = _sharded(hidden, table, targets, live_vocab, chunk, True, scales)
+    return (scales[..., None] * slopes).astype(slopes.dtype), table_gradient, None
+
+
 summed_cross_entropy.defvjp(_forward, _backward)
+token_losses.defvjp(_tokens_forward, _tokens_backward)
 
 
 def _sharded(
-    hidden: Array, table: Array, targets: Array, live_vocab: int, chunk: int, with_gradients: bool
+    hidden: Array,
+    table: Array,
+    targets: Array,
+    live_vocab: int,
+    chunk: int,
+    with_gradients: bool,
+    scales: Array | None = None,  # of each token's share in the gradients
 ) -> Any:
     """Each device scores its own rows against its own part of the vocabulary; logits never travel."""
     mesh = jax.sharding.get_abstract_mesh()
@@ -83,15 +110,17 @@ def _sharded(
         by_rows, by_vocab = PartitionSpec(rows), PartitionSpec(vocab)
         out_specs = (by_rows, (by_rows, by_vocab) if with_gradients else None)
         local = jax.shard_map(
-            local, in_specs=(by_rows, by_vocab, by_rows), out_specs=out_specs, check_vma=False
+            local, in_specs=(by_rows, by_vocab, by_rows, by_rows), out_specs=out_specs, check_vma=False
         )
-    return local(hidden, table.astype(hidden.dtype), targets)
+    scales = jnp.where(targets != IGNORED, 1.0 if scales is None else scales, 0)
+    return local(hidden, table.astype(hidden.dtype), targets, scales)
 
 
 def _on_one_device(
     hidden: Array,
     table: Array,
     targets: Array,
+    scales: Array,
     *,
     live_vocab: int,
     chunk: int,
@@ -103,8 +132,8 @@ def _on_one_device(
     ids = jnp.arange(len(table)) + (jax.lax.axis_index(vocab) * len(table) if vocab else 0)
     dot = functools.partial(jnp.einsum, precision="highest" if hidden.dtype == jnp.float32 else None)
 
-    def one_chunk(table_gradient: Array | None, inputs: tuple[Array, Array]) -> tuple[Array | None, Any]:
-        states, wanted = inputs
+    def one_chunk(table_gradient: Array | None, inputs: tuple[Array, ...]) -> tuple[Array | None, Any]:
+        states, wanted, scale = inputs
         logits = jnp.where(ids < live_vocab, dot("nd,vd->nv", states, table).astype(jnp.float32), -jnp.inf)
         is_target, scored = ids == wanted[:, None], wanted != IGNORED
         peak = jax.lax.pmax(logits.max(-1, keepdims=True), vocab)
@@ -114,7 +143,7 @@ def _on_one_device(
         loss = jnp.where(scored, (jnp.log(total) + peak)[:, 0] - picked, 0)
         if table_gradient is None:
             return None, (loss, None)
-        error = (odds * (scored[:, None] / total) - is_target).astype(states.dtype)
+        error = (odds * (scale / total) - scale * is_target).astype(states.dtype)
         table_gradient += transposed_product(error, states, jnp.float32)
         return table_gradient, (loss, dot("nv,vd->nd", error, table))
 
@@ -124,9 +153,10 @@ def _on_one_device(
         chunks, -1, hidden.shape[-1]
     )
     wanted = jnp.pad(targets.ravel(), (0, padding), constant_values=IGNORED).reshape(chunks, -1)
+    scales = jnp.pad(scales.ravel(), (0, padding)).reshape(chunks, -1, 1)
     start = jnp.zeros(table.shape, jnp.float32) if with_gradients else None
-    table_gradient, (losses, state_gradients) = jax.lax.scan(one_chunk, start, (states, wanted))
-    loss = losses.ravel()[: targets.size].reshape(targets.shape).sum(-1)
+    table_gradient, (losses, state_gradients) = jax.lax.scan(one_chunk, start, (states, wanted, scales))
+    loss = losses.ravel()[: targets.size].reshape(targets.shape)
     if not with_gradients:
         return loss, None
     hidden_gradient = state_gradients.reshape(-1, hidden.shape[-1])[: targets.size].reshape(hidden.shape)
