@@ -1,0 +1,1 @@
+"""KagNet: reasoning over the paths of a knowledge graph."""
