@@ -17,6 +17,7 @@ from lmscale.data.settings import CleaningSettings, DataSettings
 from lmscale.data.sources import Source
 from lmscale.data.split import FEW_DOCUMENTS, Passage, Split, choose_split, keys_if_few, passages, split_key
 from lmscale.data.store import StreamWriter
+from lmscale.data.subwords import train_bpe, train_wordpiece
 from lmscale.data.tokenizer import CORES, SENTENCE_CHARS, SentencePieceTokenizer, Tokenizer
 from lmscale.errors import UserError
 
@@ -53,7 +54,7 @@ def build(
     if not tokenizer:
         texts = [text for sample in samples for text in sample.training_texts(split)]
         logger.info("Training a tokenizer on %s characters.", f"{sum(map(len, texts)):,}")
-        tokenizer = SentencePieceTokenizer.train(texts, settings.vocab_size)
+        tokenizer = _train_tokenizer(texts, settings)
         del texts, samples
     tokenizer.save(folder)
 
@@ -73,6 +74,20 @@ def build(
         given = passages(_documents(validation, uncleaned, Counter(), "Tokenizing"))
         manifest["validation"] = _write(folder, ["validation-0"], given, split, tokenizer)
     return manifest
+
+
+def _train_tokenizer(texts: Sequence[str], settings: DataSettings) -> Tokenizer:
+    size = settings.vocab_size
+    tokenizer: Tokenizer
+    if settings.tokenizer == "wordpiece":
+        tokenizer = train_wordpiece(texts, size, settings.cased)
+    elif settings.tokenizer == "bpe":
+        tokenizer = train_bpe(texts, size)
+    else:
+        tokenizer = SentencePieceTokenizer.train(texts, size)
+    if tokenizer.vocab_size < size:
+        logger.warning("The corpus yields only %d of the %d pieces asked for.", tokenizer.vocab_size, size)
+    return tokenizer
 
 
 def describe_dropped(dropped: dict[str, int]) -> str:

@@ -11,6 +11,7 @@ from etils import epath
 
 from lmscale import files
 from lmscale.data import order, sources
+from lmscale.data.boundaries import Boundaries
 from lmscale.data.build import build, describe_dropped
 from lmscale.data.settings import CleaningSettings, DataSettings
 from lmscale.data.store import Stream, cached, read_stream
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 BUILD_VERSION = 2  # raise it whenever the same input would give other tokens
 PADDING = -1
+_KEYED_IF_SET = ("cased",)  # settings that, left alone, play no part in a cached corpus's key
 _ROUND_TRIP = "One  two\n\n\tcafé ² … 🦉."
 
 
@@ -84,13 +86,22 @@ class Corpus:
 
     def train_rows(self, seed: int, length: int, rows: np.ndarray) -> np.ndarray:
         """int32 (len(rows), length + 1). A pure function of the seed, the length and each row's number."""
-        self.check_fits(length)
-        which, draws = order.mixed(np.asarray(rows, np.int64), tuple(s.weight for s in self.sources), seed)
+        which, starts = self.train_places(seed, length, rows)
         batch = np.empty((len(which), length + 1), np.int32)
         for index in np.unique(which).tolist():
-            windows = np.lib.stride_tricks.sliding_window_view(self.train[index].tokens, length + 1)[::length]
-            batch[which == index] = windows[order.shuffled(draws[which == index], len(windows), seed, index)]
+            windows = np.lib.stride_tricks.sliding_window_view(self.train[index].tokens, length + 1)
+            batch[which == index] = windows[starts[which == index]]
         return batch
+
+    def train_places(self, seed: int, length: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each of those rows, its stream's index in `train`, and where in that stream it starts."""
+        self.check_fits(length)
+        which, draws = order.mixed(np.asarray(rows, np.int64), tuple(s.weight for s in self.sources), seed)
+        starts = np.empty_like(draws)
+        for index in np.unique(which).tolist():
+            windows = (len(self.train[index].tokens) - 1) // length
+            starts[which == index] = order.shuffled(draws[which == index], windows, seed, index) * length
+        return which, starts
 
     def validation_rows(self, length: int, max_tokens: int | None = None) -> np.ndarray:
         """int32 (n, length + 1), in a fixed order; each source's last row is padded with -1.
@@ -98,16 +109,24 @@ class Corpus:
         With `max_tokens`, rows are taken at even intervals. The mixture's weights play no part, so runs
         that differ only in those are scored on the same text.
         """
-        windows = [(s.tokens, range(0, len(s.tokens) - 1, length)) for s in self.validation]
-        sizes = [len(starts) for _, starts in windows]
-        wanted = sum(sizes) if max_tokens is None else min(sum(sizes), max(1, max_tokens // length))
-        batch = np.full((wanted, length + 1), PADDING, np.int32)
-        rows = iter(batch)
-        for (tokens, starts), count in zip(windows, order.apportion(wanted, sizes), strict=True):
-            for index in range(count):
-                window = tokens[starts[index * len(starts) // count] :][: length + 1]
-                next(rows)[: len(window)] = window
+        which, starts = self.validation_places(length, max_tokens)
+        batch = np.full((len(which), length + 1), PADDING, np.int32)
+        for row, index, start in zip(batch, which, starts, strict=True):
+            window = self.validation[index].tokens[start : start + length + 1]
+            row[: len(window)] = window
         return batch
+
+    def validation_places(self, length: int, max_tokens: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """For each of those rows, its stream's index in `validation`, and where in that stream it starts."""
+        sizes = [len(range(0, len(stream.tokens) - 1, length)) for stream in self.validation]
+        wanted = sum(sizes) if max_tokens is None else min(sum(sizes), max(1, max_tokens // length))
+        counts = order.apportion(wanted, sizes)
+        starts = [np.arange(n) * size // max(n, 1) * length for n, size in zip(counts, sizes, strict=True)]
+        return np.repeat(np.arange(len(counts)), counts), np.concatenate(starts)
+
+    @functools.cached_property
+    def boundaries(self) -> Boundaries:
+        return Boundaries(self.tokenizer)
 
     @functools.cached_property
     def byte_lengths(self) -> np.ndarray:
@@ -137,7 +156,7 @@ def check_source(settings: DataSettings) -> None:
 
 def prepare_corpus(settings: DataSettings, store: epath.Path | None = None) -> Corpus:
     """Tokenizes the sources, unless `store` (by default the local cache) already holds the result."""
-    tokenizer = None if settings.tokenizer == "sentencepiece" else find_tokenizer(settings.tokenizer)
+    tokenizer = None if settings.trains_tokenizer else find_tokenizer(settings.tokenizer)
     if tokenizer and tokenizer.end_id is None:
         raise UserError(
             f"The tokenizer {settings.tokenizer!r} has no end-of-text token to separate documents with. "
@@ -162,6 +181,7 @@ def prepare_corpus(settings: DataSettings, store: epath.Path | None = None) -> C
         "tokenizer": tokenizer and tokenizer.fingerprint,
         "vocab_size": None if tokenizer else settings.vocab_size,
     }
+    inputs = {name: value for name, value in inputs.items() if value or name not in _KEYED_IF_SET}
     folder, manifest = cached(
         epath.Path(store or files.cache_dir()),
         files.fingerprint(inputs),

@@ -24,6 +24,13 @@ def _keys(seed: int, stream: int, counters: np.ndarray) -> np.ndarray:
     return _scramble(base + counters.astype(np.uint64))
 
 
+def uniform(seed: int, stream: int, rows: np.ndarray, count: int) -> np.ndarray:
+    """float64 (len(rows), count) in [0, 1). A row's values follow from the seed, the stream and its number."""
+    # Streams count down from the top, so that they share no keys with the order of the rows.
+    keys = _keys(seed, 2**64 - 1 - stream, np.asarray(rows))[:, None] + np.arange(count, dtype=np.uint64)
+    return (_scramble(keys) >> np.uint64(11)).astype(np.int64) * 2.0**-53
+
+
 def shuffled(draws: np.ndarray, size: int, seed: int, stream: int) -> np.ndarray:
     """Which of `size` items each draw gets. Every epoch, a run of `size` draws, is a new permutation."""
     epochs, positions = np.divmod(draws, size)

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from lmscale.errors import UserError
 
+_LEAST_PIECES = {"sentencepiece": 259, "wordpiece": 256, "bpe": 261}  # of the tokenizers that are trained
+
 
 @dataclass(frozen=True)
 class CleaningSettings:
@@ -35,9 +37,12 @@ class DataSettings:
     )
     text_field: Annotated[str, "The field of a record that holds its text."] = "text"
     tokenizer: Annotated[
-        str, "sentencepiece (trained on the corpus), bytes, a Hugging Face name or folder, or a run's folder."
+        str,
+        "sentencepiece, wordpiece or bpe (trained on the corpus), bytes, a Hugging Face name or folder, "
+        "or a run's folder.",
     ] = "sentencepiece"
-    vocab_size: Annotated[int, "How many pieces a sentencepiece tokenizer is trained to have."] = 32000
+    vocab_size: Annotated[int, "How many pieces a tokenizer is trained to have."] = 32000
+    cased: Annotated[bool, "Keep letter case and accents, which wordpiece otherwise removes."] = False
     validation_share: Annotated[float, "The share of documents held out for validation."] = 0.05
     validation_max_mb: Annotated[float, "The share is lowered to hold out at most this many MB of text."] = (
         100.0
@@ -56,15 +61,17 @@ class DataSettings:
             )
         if not self.validation_max_mb > 0:
             raise UserError(f"data.validation_max_mb must be above 0, not {self.validation_max_mb}.")
-        if self.tokenizer == "sentencepiece" and not 258 < self.vocab_size <= 2**20:
+        if self.cased and self.tokenizer != "wordpiece":
+            raise UserError("data.cased applies only to data.tokenizer=wordpiece. Leave it out.")
+        if self.trains_tokenizer and not _LEAST_PIECES[self.tokenizer] <= self.vocab_size <= 2**20:
             raise UserError(
-                f"data.vocab_size must be from 259 to {2**20:,}, not {self.vocab_size}. "
+                f"data.vocab_size must be from {_LEAST_PIECES[self.tokenizer]} to {2**20:,}, not {self.vocab_size}. "
                 "For a smaller one, set data.tokenizer=bytes."
             )
 
     @property
     def trains_tokenizer(self) -> bool:
-        return self.tokenizer == "sentencepiece"
+        return self.tokenizer in _LEAST_PIECES
 
     @property
     def is_builtin(self) -> bool:

@@ -37,6 +37,10 @@ class Stream:
         for index in range(len(self.offsets) - 1):
             yield self.tokens[self.offsets[index] + 1 : self.offsets[index + 1]]
 
+    def document_at(self, places: np.ndarray) -> np.ndarray:
+        """The number of the document that holds each place. The end token before a document is part of it."""
+        return np.searchsorted(self.offsets, places, side="right") - 1
+
 
 def _dtype(tokenizer: Tokenizer) -> str:
     return "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"

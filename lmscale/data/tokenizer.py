@@ -4,7 +4,6 @@ import abc
 import functools
 import io
 import json
-import logging
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,13 +18,13 @@ from etils import epath
 from lmscale import files, results
 from lmscale.errors import UserError
 
-logger = logging.getLogger(__name__)
-
 DESCRIPTION_FILE = "lmscale_tokenizer.json"
 SPECIALS = ("cls", "sep", "mask", "pad")
 SPACE_MARK = "\u2581"  # how SentencePiece writes a space
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 SENTENCE_CHARS = 1024  # SentencePiece's trainer skips longer inputs, so texts are cut to this
+# Byte-level BPE writes the bytes that do not print as the characters from 256 on.
+_BYTE_OF_CHARACTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 
 
 class Tokenizer(abc.ABC):
@@ -54,8 +53,12 @@ class Tokenizer(abc.ABC):
 
     @property
     @abc.abstractmethod
+    def pieces(self) -> list[bytes]:
+        """The UTF-8 text that each id stands for. Special tokens have none."""
+
+    @functools.cached_property
     def byte_lengths(self) -> np.ndarray:
-        """UTF-8 bytes of text per id, for bits per byte. Special tokens have none."""
+        return np.array([len(piece) for piece in self.pieces], np.int32)
 
     @property
     @abc.abstractmethod
@@ -79,8 +82,8 @@ class ByteTokenizer(Tokenizer):
         return bytes(int(token) for token in ids if token < 256).decode(errors="replace")
 
     @functools.cached_property
-    def byte_lengths(self) -> np.ndarray:
-        return np.array([1] * 256 + [0], np.int32)
+    def pieces(self) -> list[bytes]:
+        return [bytes([byte]) for byte in range(256)] + [b""]
 
     @property
     def fingerprint(self) -> str:
@@ -136,12 +139,7 @@ class SentencePieceTokenizer(Tokenizer):
                 f"data.vocab_size={vocab_size} is too small: the bytes and this corpus's characters "
                 f"alone take {needed[1]} pieces. Raise it, or set data.tokenizer=bytes."
             ) from error
-        tokenizer = cls(model.getvalue())
-        if tokenizer.vocab_size < vocab_size:
-            logger.warning(
-                "The corpus yields only %d of the %d pieces asked for.", tokenizer.vocab_size, vocab_size
-            )
-        return tokenizer
+        return cls(model.getvalue())
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [ids.tolist() for ids in self.encode_documents(texts)]
@@ -164,14 +162,16 @@ class SentencePieceTokenizer(Tokenizer):
         return self._model.decode([int(token) for token in ids if token != self._model.unk_id()])
 
     @functools.cached_property
-    def byte_lengths(self) -> np.ndarray:
-        def length(token: int) -> int:
+    def pieces(self) -> list[bytes]:
+        def spell(token: int) -> bytes:
             if self._model.is_control(token) or self._model.is_unknown(token):
-                return 0
+                return b""
             piece = self._model.id_to_piece(token)
-            return 1 if self._model.is_byte(token) else len(piece.replace(SPACE_MARK, " ").encode())
+            if self._model.is_byte(token):
+                return bytes.fromhex(piece[3:5])
+            return piece.replace(SPACE_MARK, " ").encode()
 
-        return np.array([length(token) for token in range(self.vocab_size)], np.int32)
+        return [spell(token) for token in range(self.vocab_size)]
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -244,31 +244,31 @@ class HubTokenizer(Tokenizer):
         )
 
     @functools.cached_property
-    def byte_lengths(self) -> np.ndarray:
+    def pieces(self) -> list[bytes]:
         description = json.loads(self.backend.to_str())
         model = description["model"]
         byte_level = '"ByteLevel"' in json.dumps([description["pre_tokenizer"], description["decoder"]])
         prefix, suffix = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
 
-        def length(piece: str) -> int:
+        def spell(piece: str) -> bytes:
             if byte_level:
-                return len(piece)  # one character stands for each byte
+                return piece.translate(_BYTE_OF_CHARACTER).encode("latin-1", errors="replace")
             if model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", piece):
-                return 1
+                return bytes.fromhex(piece[3:5])
             if suffix:
                 piece = piece.replace(suffix, " ")
             if prefix:
                 piece = piece.removeprefix(prefix) if piece.startswith(prefix) else " " + piece
-            return len(piece.replace(SPACE_MARK, " ").encode())
+            return piece.replace(SPACE_MARK, " ").encode()
 
-        lengths = np.zeros(self.vocab_size, np.int32)
+        pieces = [b""] * self.vocab_size
         for piece, token in self.backend.get_vocab(with_added_tokens=False).items():
-            lengths[token] = length(piece)
+            pieces[token] = spell(piece)
         for added in description["added_tokens"]:
-            lengths[added["id"]] = 0 if added["special"] else len(added["content"].encode())
-        if self.end_id is not None:
-            lengths[self.end_id] = 0
-        return lengths
+            pieces[added["id"]] = b"" if added["special"] else added["content"].encode()
+        for token in {self.end_id, *self.specials.values()} - {None}:
+            pieces[token] = b""
+        return pieces
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -300,7 +300,7 @@ def _pretrained_folder(name: str) -> epath.Path:
     except Exception as error:  # the hub's client lets its HTTP library's own errors through
         raise UserError(
             f"The tokenizer {name!r} is neither a folder nor a model that the Hugging Face hub can supply "
-            f"({type(error).__name__}). Use bytes, sentencepiece, a run's folder or a hub name."
+            f"({type(error).__name__}). Use bytes, sentencepiece, wordpiece, bpe, a run's folder or a hub name."
         ) from error
 
 

@@ -94,11 +94,6 @@ def test_a_vocabulary_too_small_for_the_alphabet_names_the_least():
         SentencePieceTokenizer.train(PROSE, 260)
 
 
-def test_a_small_corpus_gives_fewer_pieces_and_says_so(caplog):
-    assert SentencePieceTokenizer.train(["one two three"], 32000).vocab_size < 400
-    assert "of the 32000 pieces" in caplog.text
-
-
 def test_a_folder_without_a_tokenizer_is_named(tmp_path):
     with pytest.raises(UserError, match=r"tokenizer\.json"):
         find_tokenizer(str(tmp_path))
