@@ -77,6 +77,11 @@ class RunSummary:
     curves: tuple[Curve, ...] = ()
     tables: tuple[Table, ...] = ()
 
+    @property
+    def from_scratch(self) -> bool:
+        """Whether its loss follows from its own size and tokens, as scaling laws assume."""
+        return self.job in ("pretrain", "translate")
+
 
 @dataclass(frozen=True)
 class Experiment:

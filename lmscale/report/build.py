@@ -25,11 +25,20 @@ def build_report(workdir: epath.PathLike) -> None:
     if not sweep.table:  # first, so that the scores are saved whatever becomes of the rest
         finished = [run for run in results.read_summaries(sweep.workdir) if run.status == "finished"]
         files.write_atomically(sweep.workdir / "results.csv", table.results_csv(finished))
-    write_report(sweep, fit_sweep(sweep))
+    write_report(sweep, fit_sweep(sweep.pretraining))
 
 
 def write_report(sweep: Sweep, fits: Fits) -> None:
-    from lmscale.report import law_plots, loss_plots, optimum_plots, page, progress_plots, score_plots, style
+    from lmscale.report import (
+        law_plots,
+        loss_plots,
+        optimum_plots,
+        page,
+        progress_plots,
+        run_plots,
+        score_plots,
+        style,
+    )
 
     for name in fits.unknown_holdouts:
         log.warning("report.holdout names %s, which is no run or size in %s.", name, sweep.workdir)
@@ -39,11 +48,13 @@ def write_report(sweep: Sweep, fits: Fits) -> None:
         (sweep.workdir / "fit.json").unlink(missing_ok=True)
 
     with style.house_style():
-        measured = []
+        measured, family = [], sweep.pretraining
         if not sweep.table:
-            measured += [*score_plots.score_plots(sweep), *loss_plots.against_compute(sweep)]
-            measured += [*loss_plots.against_settings(sweep), *progress_plots.scores_during_training(sweep)]
-        fitted = [*optimum_plots.optimum_plots(sweep, fits), *law_plots.law_plots(sweep, fits)]
+            measured += [*score_plots.score_plots(family), *loss_plots.against_compute(family)]
+            measured += [*loss_plots.against_settings(family), *progress_plots.scores_during_training(family)]
+            measured += run_plots.scores_by_run([run for run in sweep.finished if not run.from_scratch])
+            measured += run_plots.requested_curves(sweep)
+        fitted = [*optimum_plots.optimum_plots(family, fits), *law_plots.law_plots(family, fits)]
     _write_plots(sweep.workdir / "plots", [*measured, *fitted])
     files.write_atomically(sweep.workdir / "report.html", page.render(sweep, fits, measured, fitted))
 

@@ -47,7 +47,7 @@ def examples(sweep: Sweep) -> dict[Task, dict[int | None, list[Example]]]:
     step = -(-len(runs) // MAX_RUNS)
     found: dict[Task, dict[int | None, dict[Example, Example]]] = {}
     for run in runs[::-step][::-1]:
-        recorded = [score for score in run.scores if score.primary and score.records]
+        recorded = [score for score in run.scores if score.primary and score.records and score.protocol]
         for score in sorted(recorded, key=lambda score: -(score.shots or 0)):
             task = Task.of(score)
             for record in _first_records(sweep, run, score):
@@ -66,20 +66,20 @@ def _first_records(sweep: Sweep, run: RunSummary, score: Score) -> Sequence[Mapp
 
 
 def _example(record: Mapping[str, Any]) -> Example:
-    choices = tuple(_shown(choice["text"]) for choice in record.get("choices", ()))
-    right = tuple(_shown(answer) for answer in record["answers"])
+    choices = tuple(shown(choice["text"]) for choice in record.get("choices", ()))
+    right = tuple(shown(answer) for answer in record["answers"])
     prompt = record["prompt"]
     prompt = prompt if len(prompt) <= MAX_CHARS else "[…]" + prompt[-MAX_CHARS:]
     offered = choices if len(choices) > 1 and choices != right else ()
-    return Example(prompt.translate(VISIBLE), _shown(record.get("ending", "")), offered, right)
+    return Example(prompt.translate(VISIBLE), shown(record.get("ending", "")), offered, right)
 
 
 def _answer(run: RunSummary, score: Score, record: Mapping[str, Any]) -> Answer:
     choices = record.get("choices", ())
     given = [choice for choice in choices if choice["text"] == record["prediction"]] or choices
     logprob = given[0]["logprob"] if given else None
-    return Answer(run, _shown(record["prediction"]), record["metrics"].get(score.metric), logprob)
+    return Answer(run, shown(record["prediction"]), record["metrics"].get(score.metric), logprob)
 
 
-def _shown(text: str) -> str:
+def shown(text: str) -> str:
     return (text if len(text) <= MAX_CHARS else text[:MAX_CHARS] + "[…]").translate(VISIBLE)

@@ -26,7 +26,7 @@ def against_compute(sweep: Sweep) -> Iterator[Plot]:
     if not shown:
         return
     groups = families(shown)
-    figure, axes = style.panels(list(groups), share_y=True)
+    figure, axes = style.panels(list(groups), share_y=len({run.objective for run in shown}) == 1)
     colours = style.SizeColours(sweep.sizes)
     for ax, runs in zip(axes, groups.values(), strict=False):
         for run in runs:
@@ -51,7 +51,9 @@ def against_settings(sweep: Sweep) -> Iterator[Plot]:
         if run.status == "diverged" or (run.status == "finished" and final_loss(run))
     ]
     # Loss against train.flops is the plot against compute.
-    for setting in sorted({name for run in runs for name in run.variant} - {"seed", "train.flops"}):
+    for setting in sorted(
+        {name for run in runs for name in run.variant} - {"seed", "train.flops", "objective.name"}
+    ):
         groups = split([run for run in runs if setting in run.variant], pooling=[setting])
         lines = [line for group in groups.values() for line in group_by(group, lambda r: r.size).values()]
         compares = any(len({repr(run.variant[setting]) for run in line}) > 1 for line in lines)

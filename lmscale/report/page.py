@@ -35,6 +35,7 @@ def render(sweep: Sweep, fits: Fits, measured: Sequence[Plot], fitted: Sequence[
         base64=lambda content: base64.b64encode(content).decode(),
         variant=describe_variant,
         final_loss=final_loss,
+        cell=_cell,
     )
     environment.tests.update(finite=is_finite, truncated=scores.is_truncated)
     script = importlib.resources.files("lmscale.report").joinpath("page.js").read_text("utf-8")
@@ -48,7 +49,8 @@ def render(sweep: Sweep, fits: Fits, measured: Sequence[Plot], fitted: Sequence[
         waiting=[name for name in sweep.experiment.runs if name not in started],
         synthetic=sorted({score.task for run in sweep.runs for score in run.scores if score.synthetic}),
         score_tables=_score_tables(sweep),
-        examples=examples.examples(sweep),
+        held_out=_held_out(sweep),
+        examples=examples.examples(sweep.pretraining),
         script=script,
         script_hash=hashlib.sha256(script.encode()).digest(),
         TITLES=TITLES,
@@ -57,12 +59,26 @@ def render(sweep: Sweep, fits: Fits, measured: Sequence[Plot], fitted: Sequence[
     return page.encode(errors="replace")  # a model's text can hold half a surrogate pair
 
 
+def _cell(value: Any) -> str:
+    return (
+        notation.number(value)
+        if isinstance(value, float) and is_finite(value)
+        else examples.shown(str(value))
+    )
+
+
+def _held_out(sweep: Sweep) -> list[tuple[str, Score]]:
+    """Validation metrics, unless the table of runs already has them all."""
+    found = [(run.name, s) for run in sweep.finished for s in run.scores if s.task == "validation"]
+    return found if {s.metric for _, s in found} - {"val_loss", "val_bits_per_byte"} else []
+
+
 def _score_tables(sweep: Sweep) -> dict[Task, dict[str, Any]]:
     """For the mean and each task: its shot counts, and each run's headline score at each of them."""
-    tasks, shots = scores.common_ground(sweep.finished)
+    tasks, shots = scores.common_ground(sweep.pretraining.finished)
     found: list[tuple[str, Score]] = [
         (run.name, Score(scores.MEAN, mean.shots, "accuracy", mean.value, mean.stderr, mean.baseline))
-        for run in sweep.finished
+        for run in sweep.pretraining.finished
         for mean in scores.mean_over_tasks(run, tasks, shots)
         if len(tasks) > 1
     ]

@@ -37,6 +37,11 @@ class Sweep:
     def finished(self) -> list[RunSummary]:
         return [run for run in self.runs if run.status == "finished"]
 
+    @property
+    def pretraining(self) -> "Sweep":
+        """The runs that plots against size and compute, and laws, are about."""
+        return dataclasses.replace(self, runs=[run for run in self.runs if run.from_scratch])
+
     @functools.cached_property
     def sizes(self) -> dict[str, int]:
         return {run.size: run.params for run in self.runs}
@@ -49,9 +54,9 @@ def read_sweep(workdir: epath.Path) -> Sweep:
     experiment = experiment or Experiment(job="", command="")
     if table := run_table.load(workdir):
         return sweep_of_table(workdir, experiment, table)
-    runs = [_size_from_shape(run) for run in _told_apart_by_data(workdir, runs)]
+    runs = [_size_from_shape(run) for run in _told_apart_by_data(workdir, _told_apart_by_objective(runs))]
     runs, notes = _without_outdated_scores(runs, experiment.scored_with)
-    if repeating := [run for run in runs if (run.epochs or 0) > 1]:
+    if repeating := [run for run in runs if (run.epochs or 0) > 1 and run.job == "pretrain"]:
         most = max(repeating, key=lambda run: run.epochs or 0)
         notes.append(
             f"Text is repeated in {len(repeating)} run(s): {most.name} makes {most.epochs:,.1f} passes over it."
@@ -99,9 +104,20 @@ def _without_outdated_scores(
     return kept, [note] * bool(outdated)
 
 
+def _told_apart_by_objective(runs: list[RunSummary]) -> list[RunSummary]:
+    if len({run.objective for run in runs if run.from_scratch}) < 2:
+        return runs
+    return [
+        dataclasses.replace(run, variant={**run.variant, "objective.name": run.objective})
+        if run.from_scratch
+        else run
+        for run in runs
+    ]
+
+
 def _told_apart_by_data(workdir: epath.Path, runs: list[RunSummary]) -> list[RunSummary]:
     """Runs copied into one folder may differ in data that no sweep names. Their losses are not comparable."""
-    paths = {run.name: workdir / run.name / "config.json" for run in runs}
+    paths = {run.name: workdir / run.name / "config.json" for run in runs if run.from_scratch}
     corpora = {
         name: results.read_versioned(path).get("corpus") for name, path in paths.items() if path.exists()
     }
@@ -113,7 +129,10 @@ def _told_apart_by_data(workdir: epath.Path, runs: list[RunSummary]) -> list[Run
     if all(len({corpora[run.name] for run in same}) == 1 for same in groups):
         return runs
     return [
-        dataclasses.replace(run, variant={**run.variant, "corpus": corpora.get(run.name)}) for run in runs
+        dataclasses.replace(run, variant={**run.variant, "corpus": corpora.get(run.name)})
+        if run.from_scratch
+        else run
+        for run in runs
     ]
 
 

@@ -11,7 +11,7 @@ from etils import epath
 
 from lmscale import cli
 from lmscale.errors import Stopped
-from lmscale.jobs import pretrain, training_run
+from lmscale.jobs import training, training_run
 from lmscale.jobs.workdir import locked
 from lmscale.report.sweep import read_sweep
 from tests.commands import arguments, metrics, summary, weights
@@ -24,7 +24,7 @@ def batches(monkeypatch):
     monkeypatch.setattr(
         training_run.Run, "batch", lambda run, step: read.append((run.folder.name, step)) or batch(run, step)
     )
-    monkeypatch.setattr(pretrain, "build_report", lambda workdir: None)
+    monkeypatch.setattr(training, "build_report", lambda workdir: None)
     return read
 
 
