@@ -15,9 +15,33 @@ _ON_ANY_TEXT = {"tasks": ("arithmetic_2da", "random_insertion"), "limit": 200}
 
 
 def family(
+    name: str,
+    argument: str,
+    sizes: Mapping[str, Mapping[str, Any]],
+    shared: Mapping[str, Any],
+    *,
+    tiny: Mapping[str, Any] | None = None,
+    trial: Mapping[str, Any] | None = None,
+    prompted: bool = True,
+) -> ConfigDict:
+    """The config for the sizes named in `argument`, or for `tiny`: the same recipe, small enough for any machine.
+
+    `tiny` and `trial` change how those are cut down. A model that is not `prompted` gets no few-shot tasks.
+    """
+    config = _cut_down(name, argument, sizes, shared)
+    small = config.get("trial", config)
+    if not prompted:
+        del small.eval
+        if "eval" in config:
+            del config.eval
+    with config.ignore_type():
+        small.update((tiny if small is config else trial) or {})
+    return config
+
+
+def _cut_down(
     name: str, argument: str, sizes: Mapping[str, Mapping[str, Any]], shared: Mapping[str, Any]
 ) -> ConfigDict:
-    """The config for the sizes named in `argument`, or for `tiny`: the same recipe, small enough for any machine."""
     wanted = [size.strip().lower() for size in argument.split(",") if size.strip()] or [next(iter(sizes))]
     if unknown := [size for size in wanted if size not in (*sizes, "tiny")]:
         raise UserError(f"{name} has no size {unknown[0]!r}; its sizes are tiny, {', '.join(sizes)}.")

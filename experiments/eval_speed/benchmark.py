@@ -15,6 +15,8 @@ sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[2]))  # measure 
 
 from lmscale import runtime
 
+if __name__ == "__main__":
+    runtime.restart_with_allocator()
 # Before JAX starts. Programs compiled by earlier runs must not shorten the time with compilation.
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
@@ -66,6 +68,7 @@ class Requests:
     def ask_harness(self, harness: Any) -> list[Any]:
         from lm_eval.api.instance import Instance
 
+        arguments: Sequence[tuple[str, Any]]
         kind, arguments = "loglikelihood", self.pairs
         if self.generation:
             options = {"until": list(self.generation.stop), "max_gen_toks": self.generation.max_tokens}
@@ -142,7 +145,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="openai-community/gpt2", help="a Hugging Face name or folder")
     parser.add_argument("--data_dir", help="local copies of the task data; by default they are downloaded")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="by default all")
-    parser.add_argument("--items", type=int, help="items per row; by default 40 to 200, depending on the row")
+    parser.add_argument("--items", type=int, help="items per row; by default 32 to 128, depending on the row")
     parser.add_argument("--output", type=pathlib.Path, help="also write the Markdown table to this file")
     arguments = parser.parse_args()
     if arguments.items is not None and arguments.items < 1:

@@ -92,7 +92,7 @@ def _plan(network: Network, added: Sequence[np.ndarray], longest: int, beams: in
     model = network.model
     token_bytes = 2 * model.layers * model.num_kv_heads * model.head_dim
     token_bytes *= jnp.dtype(network.execution.precision).itemsize / network.mesh.shape.get("tensor", 1)
-    sequences = min(MOST_SEQUENCES, max(1, network.batch_tokens // 4))
+    sequences = min(MOST_SEQUENCES, max(1, network.batch_tokens // 8))
     room = int(sequences * min(POOL_TOKENS, POOL_BYTES / token_bytes))
     most = max(1, sequences // beams)
     fewest = max(1, most // 8)
@@ -124,10 +124,10 @@ def _run_prompts(
     tokens = padded([stretch.tokens for stretch in batch], plan.nodes)
     # Padding lies deeper than the path reaches, so it leaves the path alone.
     positions = padded([stretch.positions for stretch in batch], plan.nodes, fill=plan.slots)
-    pool = [path]
+    pool, wanted = [path], np.zeros((len(batch), plan.row_length), bool)
     for start in range(0, max(1, *(len(stretch.tokens) for stretch in batch)), plan.row_length):
         nodes = slice(start, start + plan.row_length)
-        _, path, stored = network.run_row(tokens[:, nodes], positions[:, nodes], path)
+        _, path, stored = network.run_row(tokens[:, nodes], positions[:, nodes], wanted, path)
         pool.append(stored)
     return pool + pool[-1:] * (1 + plan.nodes // plan.row_length - len(pool)), path
 

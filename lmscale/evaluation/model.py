@@ -65,7 +65,7 @@ class Model:
         if mesh is None:
             mesh = Mesh(np.array(jax.local_devices()[:1]).reshape(1, 1, 1), MESH_AXES)
         on_cpu = mesh.devices.flat[0].platform == "cpu"
-        self._network = Network.place(weights, mesh, batch_tokens or (256 if on_cpu else 4096))
+        self._network = Network.place(weights, mesh, batch_tokens or (512 if on_cpu else 4096))
 
     @property
     def fingerprint(self) -> str:
@@ -156,6 +156,23 @@ class Model:
                 *(truncated, len(prompts), max_tokens),
             )
         return outputs
+
+    def sample_tokens(
+        self, prompts: Sequence[Sequence[int]], keys: np.ndarray, max_tokens: int, temperature: float
+    ) -> list[list[int]]:
+        """The ids drawn after each prompt's ids, with the end token if it came. All must fit the context.
+
+        `keys` has two uint32 for each prompt, which decide its sample.
+        """
+        order = sorted(range(len(prompts)), key=lambda index: list(prompts[index]))
+        answers = decode(
+            self._network,
+            [np.array(prompts[index], np.int32) for index in order],
+            Search.start(keys[order], 1, max_tokens),
+            choose_strategy(temperature, None, 1.0, 1, 0.0, self.tokenizer.vocab_size),
+            Rules(stop_table(self.tokenizer, ()), max_tokens),
+        )
+        return [answers[place] for place in np.argsort(order)]
 
     def _encode(self, texts: Sequence[str]) -> Iterator[list[int]]:
         _require_texts(texts)

@@ -79,14 +79,16 @@ class Network:
 
     def row_length(self, nodes: int) -> int:
         """How many tree nodes to run at once when `nodes` are waiting. There are at most two answers."""
-        few = nodes <= self.batch_tokens // 4 and not self.is_small
+        few = nodes <= max(SHORT_ROW, self.batch_tokens // 4) and not self.is_small
         length = min(self.batch_tokens, SHORT_ROW) if few else self.batch_tokens
         return length - length % min(TREE_BLOCK, length)
 
-    def run_row(self, tokens: np.ndarray, positions: np.ndarray, path: list[Pair]) -> "Row":
-        """Each lane's next nodes of a prefix tree, given the path to them."""
+    def run_row(
+        self, tokens: np.ndarray, positions: np.ndarray, wanted: np.ndarray, path: list[Pair]
+    ) -> "Row":
+        """Each lane's next nodes of a prefix tree, given the path to them. Only `wanted` states are valid."""
         hosts.doing("running prompts through the model")
-        return _run_row(self, self.by_rows(tokens), self.by_rows(positions), path)
+        return _run_row(self, self.by_rows(tokens), self.by_rows(positions), self.by_rows(wanted), path)
 
     def logits(self, hidden: Array) -> Array:
         flat = transformer.logits(self.params, hidden.reshape(-1, hidden.shape[-1]), self.live_vocab)
@@ -140,8 +142,10 @@ def _like_caches(tree: Any) -> Any:
 
 
 @jax.jit
-def _run_row(network: Network, tokens: Array, positions: Array, path: list[Pair]) -> Row:
-    hidden, caches = network(tokens, positions, [PathCache(*pair) for pair in path])
+def _run_row(network: Network, tokens: Array, positions: Array, wanted: Array, path: list[Pair]) -> Row:
+    # No other node reads a node's output of the last layer.
+    caches = [*(PathCache(*pair) for pair in path[:-1]), PathCache(*path[-1], wanted=wanted)]
+    hidden, caches = network(tokens, positions, caches)
     kept = [(cache.keys, cache.values) for cache in caches], [cache.row for cache in caches]
     return Row(constrain(hidden, "batch", None, None), *_like_caches(kept))
 

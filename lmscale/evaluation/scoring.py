@@ -49,13 +49,16 @@ def _start_groups(network: Network, lanes: Sequence[Lane]) -> Iterator[list[Pend
     # Padding is a run of roots.
     tokens = padded([lane.tokens for lane in lanes], size)
     positions = padded([lane.positions for lane in lanes], size)
+    wanted = np.zeros(tokens.shape, bool)
+    for own, lane in zip(wanted, lanes, strict=True):
+        own[lane.nodes] = True
     path = network.empty_path(network.slots_for(int(positions[:, :: min(TREE_BLOCK, length)].max())))
     group = min(32, max(4, NODES_PER_GROUP // length))
     for start in range(0, size, group * length):
         rows = []
         for first in range(start, min(size, start + group * length), length):
             nodes = slice(first, first + length)
-            hidden, path, _ = network.run_row(tokens[:, nodes], positions[:, nodes], path)
+            hidden, path, _ = network.run_row(tokens[:, nodes], positions[:, nodes], wanted[:, nodes], path)
             rows.append(hidden)
         hidden = _join(rows + rows[-1:] * (group - len(rows)))
         yield list(_start_predictions(network, lanes, hidden, start, max(length // 2, 1)))
@@ -72,7 +75,9 @@ def _start_predictions(
             *(np.unique(lane.nodes[chunk] - start, return_inverse=True) for lane, chunk in parts), strict=True
         )
         targets = [lane.targets[chunk] for lane, chunk in parts]
-        arrays = padded(nodes, most_nodes), padded(sources, most_targets), padded(targets, most_targets)
+        few = max(map(len, nodes)) <= most_nodes // 4 and not network.is_small
+        size = most_nodes // 4 if few else most_nodes
+        arrays = padded(nodes, size), padded(sources, most_targets), padded(targets, most_targets)
         yield chunks, _predict(network, hidden, *map(network.by_rows, arrays))
 
 

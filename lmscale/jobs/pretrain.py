@@ -109,7 +109,7 @@ class Pretraining(Course):
 
 
 def plan_for(settings: RunSettings, machine: Machine, tokenizer_size: int | None = None) -> Plan:
-    model = planned_model(settings, tokenizer_size)
+    model = planned_model(settings.model, settings.data, tokenizer_size)
     workload = method_of(settings.objective).workload(model, settings.objective)
     if settings.eval.tasks and not model.causal:
         raise UserError(

@@ -1,5 +1,7 @@
 """The one transformer block."""
 
+import functools
+from collections.abc import Callable
 from typing import Protocol, Self, runtime_checkable
 
 import jax
@@ -9,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from lmscale.models.attention import Visibility, attend
+from lmscale.models.cache import only_at
 from lmscale.models.layers import ACTIVATIONS, Dense, Norm, Projection, dropout, project_together, rotate
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.parallel.sharding import constrain
@@ -176,6 +179,12 @@ class Block(nn.Module):
             stream = constrain(stream + branch, "batch", None, None)
             return norms[part](stream) if model.post_norm else stream
 
+        mlp: Callable[[Array], Array] = FeedForward(model, name="mlp")
+        if (wanted := getattr(cache, "wanted", None)) is not None:
+            unbound = functools.partial(
+                FeedForward(model, parent=None).apply, {"params": self.variables["params"]["mlp"]}
+            )
+            mlp = functools.partial(only_at, wanted, unbound)  # type: ignore[arg-type]
         attention = Attention(model, self.execution, name="attention")
         attended, cache = attention(entering("attention", x), around, cache, keys[0])
         y = add("attention", x, attended, keys[1])
@@ -183,5 +192,5 @@ class Block(nn.Module):
             attention = Attention(model, self.execution, name="cross_attention")
             attended = attention.across(entering("cross_attention", y), around.source, cache, keys[3])
             y = add("cross_attention", y, attended, keys[4])
-        widened = FeedForward(model, name="mlp")(entering("mlp", x if model.parallel_block else y))
+        widened = mlp(entering("mlp", x if model.parallel_block else y))
         return add("mlp", y, widened, keys[2]), cache

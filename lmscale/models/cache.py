@@ -1,6 +1,7 @@
 """Keys and values kept between calls: along a path of a prefix tree for scoring, in slots for decoding."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
@@ -31,6 +32,7 @@ class PathCache:
     keys: Stored
     values: Stored
     row: tuple[Stored, Stored] | None = None  # the keys and values of the row that was run last
+    wanted: Bool[Array, "rows length"] | None = None  # the nodes whose output is read; by default all
 
     def attend(self, query: Array, key: Array, value: Array, visibility: Visibility) -> tuple[Array, Self]:
         assert visibility.positions is not None
@@ -45,26 +47,31 @@ class PathCache:
         grouped = query.reshape(rows, -1, block, kv_heads, query.shape[2] // kv_heads, dim)
         grouped = grouped.transpose(0, 3, 1, 4, 2, 5)
 
-        def over(keys: Array, values: Array, key_positions: Array, allowed: Array) -> _Partial:
-            if visibility.window:
-                allowed &= positions[..., None] - key_positions < visibility.window
-            scores = _product("rhbgqd,rhbkd->rhbgqk", grouped, keys)
-            return _Partial.of(scores, allowed[:, None, :, None], "rhbgqk,rhbkd->rhbgqd", values)
+        # Each block's keys: its own nodes, then the path to it.
+        depths = jnp.arange(slots)
+        own = slots + jnp.arange(length).reshape(-1, block)
+        nodes = jnp.concatenate([jnp.broadcast_to(own, positions.shape), paths[:, :-1]], axis=-1)
+        in_block, on_path = _ancestors(positions), depths < reach
+        if visibility.window:
+            in_block &= positions[..., None] - positions[:, :, None] < visibility.window
+            on_path &= positions[..., None] - depths < visibility.window
+        bias = jnp.where(jnp.concatenate([in_block, on_path], axis=-1), 0, -1e30)
+        bias = jnp.tile(bias, (1, 1, grouped.shape[3], 1))
+        queries = grouped.reshape(*grouped.shape[:3], -1, dim)
 
-        # The path is read in pieces, only as deep as this row needs, so one program serves every depth.
-        piece = min(slots, max(block, length // 4))
+        def down_to(depth: int) -> Array:
+            keys, values = (_take(part, nodes[..., : block + depth]) for part in stored)
+            # On a CPU this runs as one kernel on all cores. A `where` or a second result would split it.
+            scores = _product("rhbqd,rhbkd->rhbqk", queries, keys) + bias[:, None, ..., : block + depth]
+            weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+            mixed = _product("rhbqk,rhbkd->rhbqd", weights.astype(values.dtype), values)
+            return mixed / weights.sum(-1, keepdims=True)
 
-        def add_piece(index: Array, partial: _Partial) -> _Partial:
-            depths = index * piece + jnp.arange(piece)
-            nodes = jnp.take(paths[:, :-1], depths, axis=2, mode="clip")
-            keys, values = (_take(part, nodes) for part in stored)
-            return partial.merge(over(keys, values, depths, depths < reach))
-
-        keys, values = (part.reshape(rows, kv_heads, -1, block, dim) for part in row)
-        partial = over(keys, values, positions[:, :, None], _ancestors(positions))
+        # The path is read only about as deep as this row needs.
+        choices = [slots * quarters // 4 for quarters in (1, 2, 3, 4)]
         deepest = jnp.where(reach < slots, reach, 0).max()
-        partial = jax.lax.fori_loop(0, -(-deepest // piece), add_piece, partial)
-        mixed = partial.result().transpose(0, 2, 4, 1, 3, 5).reshape(query.shape).astype(value.dtype)
+        mixed = _smallest_that_holds(deepest, choices, down_to).reshape(grouped.shape)
+        mixed = mixed.transpose(0, 2, 4, 1, 3, 5).reshape(query.shape).astype(value.dtype)
         return mixed, type(self)(_take(stored[0], paths[:, -1]), _take(stored[1], paths[:, -1]), row)
 
 
@@ -102,6 +109,25 @@ class DecodingCache:
         mixed = partial.merge(_Partial.of(scores, in_own, "rhpbgk,rhpkd->rhpbgd", own[1])).result()
         mixed = jnp.moveaxis(mixed, 1, 3).reshape(query.shape).astype(value.dtype)
         return mixed, type(self)(self.pool, own, self.seen, self.step)
+
+
+def only_at(wanted: Bool[Array, "rows length"], per_token: Callable[[Array], Array], x: Array) -> Array:
+    """`per_token(x)` where it is wanted, and rubbish elsewhere."""
+    order = jnp.argsort(~wanted, axis=1)
+    ranks = jnp.cumsum(wanted, axis=1) - 1
+    take = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))
+
+    def on_first(count: int) -> Array:
+        return take(per_token(take(x, order[:, :count])), ranks)
+
+    counts = [-(-x.shape[1] // parts) for parts in (8, 2, 1)]
+    return _smallest_that_holds(wanted.sum(1).max(), counts, on_first)
+
+
+def _smallest_that_holds(needed: Array, sizes: list[int], run: Callable[[int], Array]) -> Array:
+    """Shapes are static, so one program holds a branch for each size."""
+    branches = [functools.partial(run, size) for size in sizes]
+    return jax.lax.switch((needed > jnp.array(sizes)).sum(), branches)
 
 
 class _Partial(NamedTuple):

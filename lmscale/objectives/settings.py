@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
+from lmscale.errors import UserError
 from lmscale.objectives.denoising_settings import NoiseSettings
 from lmscale.objectives.masking_settings import MaskingSettings
 from lmscale.objectives.permutation_settings import PermutationSettings
@@ -17,6 +18,11 @@ MODULES = {
     "fragment": "masked_fragment",
     "two_way": "two_way_lm",
 }
+READERS = {
+    "masking": ("masked", "replaced"),
+    "permutation": ("permuted",),
+    "noise": ("denoising", "fragment"),
+}
 
 
 @dataclass(frozen=True)
@@ -28,3 +34,11 @@ class ObjectiveSettings:
     masking: MaskingSettings = field(default_factory=MaskingSettings)
     permutation: PermutationSettings = field(default_factory=PermutationSettings)
     noise: NoiseSettings = field(default_factory=NoiseSettings)
+
+    def __post_init__(self) -> None:
+        for section, names in READERS.items():
+            given = getattr(self, section)
+            if self.name not in names and given != type(given)():
+                raise UserError(
+                    f"objective.{section} is for objective.name={' or '.join(names)}, but this is {self.name}."
+                )

@@ -57,9 +57,9 @@ def test_paused_batches_equal_plain_decoding(make_plain, texts, as_if_large):
 def test_a_long_prefix_is_computed_once_for_all_batches(make_plain, monkeypatch):
     plain, computed, run_row = make_plain("post-norm-long"), [], Network.run_row
 
-    def counting(network, tokens, positions, path):
+    def counting(network, tokens, positions, wanted, path):
         computed.append((positions < path[0][0].shape[2]).sum())
-        return run_row(network, tokens, positions, path)
+        return run_row(network, tokens, positions, wanted, path)
 
     monkeypatch.setattr(Network, "run_row", counting)
     prompts = ["abc" * 60 + letter + "?" for letter in "abcdefghijklmnopqrst"]
