@@ -5,7 +5,8 @@ import functools
 import glob
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from lmscale import files
 from lmscale.data import sources
 from lmscale.data.corpus import Corpus, check_source, prepare_corpus
 from lmscale.data.settings import DataSettings
+from lmscale.data.tokenizer import Tokenizer
 from lmscale.errors import UserError
 from lmscale.evaluation.model import Model
 from lmscale.evaluation.suite import Suite, load_suite
@@ -34,6 +36,8 @@ from lmscale.training import validation
 from lmscale.training.checkpoints import BESIDE_THE_MODEL
 from lmscale.training.loop import Spent
 from lmscale.training.plan import Plan, make_plan
+
+T = TypeVar("T")
 
 Settings = RunSettings
 # Validations along the way may score this many tokens for each one trained on: 1% of the compute.
@@ -134,13 +138,18 @@ def courses(runs: Mapping[str, RunSettings], machine: Machine, workdir: epath.Pa
 _suite = functools.cache(load_suite)
 
 
-def shared_corpus(data: DataSettings, workdir: epath.Path) -> Corpus:
+def shared_corpus(data: DataSettings, workdir: epath.Path, tokenizer: Tokenizer | None = None) -> Corpus:
+    given = {"tokenizer": tokenizer} if tokenizer else {}
+    return shared(functools.partial(prepare_corpus, **given), data, workdir)
+
+
+def shared(prepare: Callable[..., T], data: Any, workdir: epath.Path) -> T:
     """A cluster's machines come and go, so there one host tokenizes into the workdir, which all can read."""
     if jax.process_count() == 1 and not files.is_remote(workdir):
-        return prepare_corpus(data)
-    hosts.from_primary(lambda: prepare_corpus(data, workdir / "tokens").fingerprint)
+        return prepare(data)
+    hosts.from_primary(lambda: prepare(data, workdir / "tokens") is None)
     hosts.doing("reading the tokens", may_take_long=True)
-    return prepare_corpus(data, workdir / "tokens")
+    return prepare(data, workdir / "tokens")
 
 
 def corpus_inputs(data: DataSettings) -> list[str]:

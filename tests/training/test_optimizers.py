@@ -29,6 +29,20 @@ def test_adamw_equals_optax_and_spares_norms_and_biases():
     assert_trees_close(update(make_optimizer(settings.optimizer, settings.model, "float32")), expected)
 
 
+def test_lamb_equals_optax_on_each_layer_s_own_matrix():
+    settings = settings_of(optimizer={"name": "lamb"})
+    params, gradients = noisy_params(settings.model), noisy_params(settings.model, seed=1)
+    ours, theirs = (
+        make_optimizer(settings.optimizer, settings.model, "float32"),
+        optax.lamb(-1.0, 0.9, 0.95, 1e-8, 0, 0.1),
+    )
+    update = jax.jit(lambda: ours.update(gradients, ours.init(params), params)[0])()
+    kernel, gradient, actual = (
+        tree["layers"]["mlp"]["up"]["kernel"][1] for tree in (params, gradients, update)
+    )
+    assert_trees_close(actual, theirs.update(gradient, theirs.init(kernel), kernel)[0])
+
+
 @pytest.mark.parametrize("steps", [3, 5])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_muon_gives_each_layer_its_own_polar_factor(steps, precision):

@@ -61,3 +61,15 @@ def test_a_longer_wsd_run_shares_the_stable_steps(steps, more, warmup_steps, coo
 def test_a_warm_up_longer_than_the_run_is_refused():
     with pytest.raises(UserError, match="warmup_steps=20 is longer than the run's 10 steps"):
         schedule_of(steps=10, warmup_steps=20)
+
+
+def test_bert_s_rows_lengthen_while_its_rate_goes_by_steps():
+    plain = {"steps": 100, "warmup_steps": 10, "schedule": "linear", "batch_size": 4}
+    schedule = schedule_of(512, short_length=128, short_fraction=0.9, **plain)
+    assert (schedule.length_of(90), schedule.length_of(91)) == (128, 512)
+    assert schedule.tokens == 4 * (90 * 128 + 10 * 512)
+    assert [schedule.rate(step) for step in range(1, 101)] == list(
+        map(schedule_of(512, **plain).rate, range(1, 101))
+    )
+    by_tokens = schedule_of(512, short_length=128, short_fraction=0.9, batch_size=4, tokens=schedule.tokens)
+    assert by_tokens.phases == schedule.phases
