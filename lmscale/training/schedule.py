@@ -126,7 +126,7 @@ def _lengthening(train: TrainSettings, length: int, flops_per_token: Callable[[i
     short = train.short_length or length
     shares = {short: train.short_fraction, length: 1 - train.short_fraction}
     per_row = sum(share * n * (flops_per_token(n) if train.flops else 1) for n, share in shares.items())
-    steps = train.steps or math.ceil((train.tokens or train.flops or 0) / per_row / train.batch_size)
+    steps = train.steps or math.ceil((train.tokens or train.flops or 0) / per_row / train.batch_size - 1e-9)
     first = round(train.short_fraction * steps)
     return [Phase(first, train.batch_size, short), Phase(steps - first, train.batch_size, length)]
 
