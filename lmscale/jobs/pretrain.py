@@ -115,6 +115,8 @@ class Pretraining(Course):
 def plan_for(settings: RunSettings, machine: Machine, tokenizer_size: int | None = None) -> Plan:
     model = planned_model(settings.model, settings.data, tokenizer_size)
     workload = method_of(settings.objective).workload(model, settings.objective)
+    if model.memory and not workload.remembered:
+        raise UserError("model.memory is for objective.name=recurrent or permuted: set it to None.")
     if settings.eval.tasks and not model.causal:
         raise UserError(
             "eval.tasks asks a model to continue text, which an encoder cannot: "

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from lmscale.data.corpus import PADDING
+from lmscale.data.corpus import PADDING, Corpus
 from lmscale.errors import UserError
 from lmscale.models.attention import Visibility
 from lmscale.models.settings import Execution, ModelSettings
@@ -94,13 +94,18 @@ class NextToken(Method):
 
     def held_out(self, most_tokens: int) -> HeldOut:
         rows = self.corpus.validation_rows(self.length, most_tokens)
-        targets = rows[:, 1:]
-        real = targets[targets != PADDING]
-        sizes = np.where(targets != PADDING, self.corpus.byte_lengths[targets], 0).sum(axis=1)
-        loss = unigram_loss(real)
-        per_byte = loss * len(real) / (sizes.sum() * math.log(2) or math.nan)
-        batch = {**self.objective.make_batch(rows), "bytes": sizes.astype(np.float32)}
-        return HeldOut(batch, {"val_loss": loss, "val_bits_per_byte": per_byte}, len(real))
+        return held_out_text(self.corpus, self.objective.make_batch(rows))
+
+
+def held_out_text(corpus: Corpus, batch: Batch) -> HeldOut:
+    """The batch with each row's "bytes" of "targets", and what a unigram model scores on them."""
+    targets = batch["targets"]
+    real = targets[targets != PADDING]
+    sizes = np.where(targets != PADDING, corpus.byte_lengths[targets], 0).sum(axis=-1)
+    loss = unigram_loss(real)
+    per_byte = loss * len(real) / (sizes.sum() * math.log(2) or math.nan)
+    baselines = {"val_loss": loss, "val_bits_per_byte": per_byte}
+    return HeldOut({**batch, "bytes": sizes.astype(np.float32)}, baselines, len(real))
 
 
 METHOD = NextToken

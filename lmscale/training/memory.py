@@ -24,6 +24,8 @@ class Pass(NamedTuple):
     length: int
     flash: bool
     accumulating: bool
+    remembered: int = 0  # tokens before each row
+    step_rows: int = 0  # over all passes; each carries its memory to the next step
 
 
 class Memory(NamedTuple):
@@ -55,6 +57,7 @@ def training_memory(
     state = 4 * (params + workload.frozen_params) / weight_pieces + 4 * moments / moment_pieces
 
     size = 2 if execution.precision == "bfloat16" else 4
+    state += 2 * size * one.step_rows * one.remembered * model.layers * model.width  # the old and the new
     table = model.padded_vocab * model.width / shape.tensor
     gathered = (4 + size) * block_matrix_params(model) / shape.tensor if shape.fsdp > 1 else 0
     copies = size * matrices / weight_pieces if size == 2 or not execution.scan else 0
@@ -95,6 +98,9 @@ def _bytes_per_token(model: ModelSettings, tensor: int, execution: Execution, on
     projected = (2 * model.width + 2 * model.num_kv_heads * model.head_dim) / tensor
     hidden = (1 + model.gated) * model.mlp_dim / tensor
     seen = min(one.length, (one.length + query_block(one.length)) / 2) if model.causal else one.length
+    # Relative scores pass through a second array as large, and the memory has keys and values of its own.
+    seen = (seen + one.remembered) * (2 if model.positions == "relative" else 1)
+    projected += 3 * model.width * one.remembered / one.length
     keys = (0 if one.flash else seen) + (one.length if model.encoder_layers else 0)
     scores = (4 + size * bool(model.attention_dropout)) * keys * model.num_heads / tensor
     everything = size * (4 * model.width + (1 + model.qk_norm / 2) * projected + 2 * hidden) + scores

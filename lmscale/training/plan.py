@@ -120,7 +120,12 @@ def _candidates(
         hopper=machine.hopper,
     )
     obstacle = flash_obstacle(
-        base, length, model.head_dim, isolated=train.isolate_documents, dropout_rate=model.attention_dropout
+        base,
+        length,
+        model.head_dim,
+        isolated=train.isolate_documents,
+        dropout_rate=model.attention_dropout,
+        relative=model.positions == "relative",
     )
     per_device = math.ceil(train.batch_size / shape.batch_shards)
     if train.micro_batch:
@@ -132,9 +137,8 @@ def _candidates(
     choices = [(remat, rows) for remat in remats for rows in sizes]
     for remat, rows in sorted(choices, key=lambda choice: choice[1] * length < enough):
         execution = dataclasses.replace(base, remat=remat)  # type: ignore[arg-type]
-        memory = training_memory(
-            model, optimizer, shape, execution, Pass(rows, length, not obstacle, rows < per_device), workload
-        )
+        one = Pass(rows, length, not obstacle, rows < per_device, workload.remembered, per_device)
+        memory = training_memory(model, optimizer, shape, execution, one, workload)
         yield Plan(model, workload, schedule, machine, shape, execution, rows, memory, obstacle)
 
 
