@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from lmscale.models import flash
 from lmscale.models.layers import dropout
 from lmscale.models.product import product, transposed_copy
+from lmscale.models.relative import RelativeScores
 from lmscale.models.settings import Execution
 
 
@@ -28,11 +29,12 @@ class Visibility:
     key_segments: Int[Array, "batch keys"] | None = None  # where the keys are another sequence's
     mask: Bool[Array, "batch queries keys"] | None = None  # anything else, such as a prefix tree
     positions: Int[Array, "batch length"] | None = None  # with `mask`, what `window` measures
+    remembered: int = struct.field(pytree_node=False, default=0)  # keys that come before the first query
+    relative: RelativeScores | None = None  # added to the scores of what is seen
 
     def allowed(self, queries: slice, keys: slice) -> Bool[Array, "#batch queries keys"]:
-        distance = (jnp.arange(queries.start, queries.stop)[:, None] - jnp.arange(keys.start, keys.stop))[
-            None
-        ]
+        places = self.remembered + jnp.arange(queries.start, queries.stop)
+        distance = places[None, :, None] - jnp.arange(keys.start, keys.stop)
         allowed = distance >= 0 if self.causal else jnp.ones_like(distance, bool)
         if self.mask is not None:
             allowed &= self.mask[:, queries, keys]
@@ -47,11 +49,19 @@ class Visibility:
 
 
 def flash_obstacle(
-    execution: Execution, length: int, head_dim: int, *, isolated: bool = False, dropout_rate: float = 0
+    execution: Execution,
+    length: int,
+    head_dim: int,
+    *,
+    isolated: bool = False,
+    dropout_rate: float = 0,
+    relative: bool = False,
 ) -> str | None:
     """Why self-attention of this kind cannot use the platform's flash kernel; None if it can."""
     if execution.platform == "cpu":
         return "there is no flash kernel for the CPU"
+    if relative:
+        return "model.positions is relative"
     if dropout_rate:
         return "model.attention_dropout is set"
     if execution.platform != "gpu":
@@ -80,6 +90,7 @@ def attend(
     isolated = visibility.segments is not None
     if (
         visibility.mask is not None
+        or visibility.relative is not None
         or key.shape[1] != length
         or visibility.key_segments is not None
         or (visibility.window and not visibility.causal)
@@ -117,9 +128,12 @@ def xla_attention(
         queries = slice(start, min(start + block, length))
         banded = visibility.window if visibility.mask is None else None
         keys = slice(
-            max(0, start - banded + 1) if banded else 0, queries.stop if visibility.causal else key.shape[2]
+            max(0, visibility.remembered + start - banded + 1) if banded else 0,
+            visibility.remembered + queries.stop if visibility.causal else key.shape[2],
         )
         scores = product(query[:, :, queries], key[:, :, keys].mT, "float32")
+        if visibility.relative is not None:
+            scores += visibility.relative.between(queries, keys)
         # Finite, so that a query which sees nothing gives rubbish that is ignored, not NaN.
         allowed = visibility.allowed(queries, keys)[:, None]
         scores = jnp.where(allowed, scores, -1e30)

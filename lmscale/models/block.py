@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Protocol, Self, runtime_checkable
 
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
 from flax import struct
 from jax.ad_checkpoint import checkpoint_name
@@ -13,6 +15,7 @@ from jaxtyping import Array, Float
 from lmscale.models.attention import Visibility, attend
 from lmscale.models.cache import only_at
 from lmscale.models.layers import ACTIVATIONS, Dense, Norm, Projection, dropout, project_together, rotate
+from lmscale.models.relative import Distances, Relative
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.parallel.sharding import constrain
 
@@ -46,6 +49,8 @@ class Surroundings:
     visibility: Visibility
     rotation: tuple[Array, Array] | None = None
     source: Source | None = None
+    distances: Distances | None = None
+    only_asking: int = struct.field(pytree_node=False, default=0)  # states at the row's end that give no keys
 
 
 class Attention(nn.Module):
@@ -60,6 +65,7 @@ class Attention(nn.Module):
         self.out = Projection(model, model.width, ("heads", "embed"))
         if model.qk_norm:
             self.query_norm, self.key_norm = Norm("rms", model.norm_epsilon), Norm("rms", model.norm_epsilon)
+        self.relative = Relative(model)
 
     def __call__(
         self,
@@ -67,19 +73,28 @@ class Attention(nn.Module):
         around: Surroundings,
         cache: Cache | None,
         dropout_key: Array | None,
+        memory: Float[Array, "batch slots width"] | None = None,
     ) -> tuple[Array, Cache | None]:
-        model = self.model
-        query, key, value = self._heads(x, self.query, self.key, self.value)
+        model, visibility = self.model, around.visibility
+        if memory is None and not around.only_asking:
+            query, key, value = self._heads(x, self.query, self.key, self.value)
+        else:
+            seen = x[:, : x.shape[1] - around.only_asking]
+            seen = seen if memory is None else jnp.concatenate([memory, seen], axis=1)
+            query, key, value = *self._heads(x, self.query), *self._heads(seen, self.key, self.value)
         if model.qk_norm:
             query, key = self.query_norm(query), self.key_norm(key)
         if around.rotation:
             query, key = (rotate(part, *around.rotation, model.rotary_dim) for part in (query, key))
         query *= model.attention_scale
+        if around.distances is not None:
+            query, relative = self.relative(query, around.distances)
+            visibility = replace(visibility, relative=relative)
         self.sow("trace", "queries_and_keys", (query, key))
         if cache is not None:
-            mixed, cache = cache.attend(query, key, value, around.visibility)
+            mixed, cache = cache.attend(query, key, value, visibility)
             return self._output(mixed), cache
-        return self._output(self._attend(query, key, value, around.visibility, dropout_key)), None
+        return self._output(self._attend(query, key, value, visibility, dropout_key)), None
 
     def across(
         self, x: Array, source: Source | None, cache: Cache | None, dropout_key: Array | None
@@ -161,6 +176,7 @@ class Block(nn.Module):
         around: Surroundings,
         cache: Cache | None = None,
         dropout_key: Array | None = None,
+        memory: Float[Array, "batch slots width"] | None = None,
     ) -> tuple[Array, Cache | None]:
         model = self.model
         keys = [None] * 5 if dropout_key is None else jax.random.split(dropout_key, 5)
@@ -186,7 +202,8 @@ class Block(nn.Module):
             )
             mlp = functools.partial(only_at, wanted, unbound)  # type: ignore[arg-type]
         attention = Attention(model, self.execution, name="attention")
-        attended, cache = attention(entering("attention", x), around, cache, keys[0])
+        memory = None if memory is None else entering("attention", memory)
+        attended, cache = attention(entering("attention", x), around, cache, keys[0], memory)
         y = add("attention", x, attended, keys[1])
         if model.encoder_layers:
             attention = Attention(model, self.execution, name="cross_attention")

@@ -63,6 +63,13 @@ class PathCache:
             keys, values = (_take(part, nodes[..., : block + depth]) for part in stored)
             # On a CPU this runs as one kernel on all cores. A `where` or a second result would split it.
             scores = _product("rhbqd,rhbkd->rhbqk", queries, keys) + bias[:, None, ..., : block + depth]
+            if visibility.relative is not None:
+                theirs = jnp.dstack([positions, jnp.tile(depths[:depth], (*positions.shape[:2], 1))])
+                terms = visibility.relative.at(
+                    (positions[..., None] - theirs[:, :, None]).reshape(rows, length, -1)
+                )
+                terms = terms.reshape(rows, kv_heads, -1, length // block, block, block + depth)
+                scores += terms.swapaxes(2, 3).reshape(scores.shape)
             weights = jnp.exp(scores - scores.max(-1, keepdims=True))
             mixed = _product("rhbqk,rhbkd->rhbqd", weights.astype(values.dtype), values)
             return mixed / weights.sum(-1, keepdims=True)
@@ -103,10 +110,19 @@ class DecodingCache:
         allowed = (self.seen >= jnp.maximum(oldest, 0))[:, None, :, :, None]
         in_pool, in_own = jnp.split(allowed, [self.pool[0].shape[2]], axis=-1)
         grouped = jnp.moveaxis(query.reshape(*leading, kv_heads, -1, dim), 3, 1)
-        scores = _product("rhpbgd,rhkd->rhpbgk", grouped, self.pool[0])
-        partial = _Partial.of(scores, in_pool, "rhpbgk,rhkd->rhpbgd", self.pool[1])
-        scores = _product("rhpbgd,rhpdk->rhpbgk", grouped, own[0])
-        mixed = partial.merge(_Partial.of(scores, in_own, "rhpbgk,rhpkd->rhpbgd", own[1])).result()
+        of_pool = _product("rhpbgd,rhkd->rhpbgk", grouped, self.pool[0])
+        of_own = _product("rhpbgd,rhpdk->rhpbgk", grouped, own[0])
+        if visibility.relative is not None:
+            terms = visibility.relative.at(
+                visibility.positions[..., None] - self.seen.reshape(*query.shape[:2], -1)
+            )
+            terms = jnp.moveaxis(terms.reshape(leading[0], kv_heads, -1, *self.seen.shape[1:]), 2, 4)
+            of_pool, of_own = (
+                of_pool + terms[..., : of_pool.shape[-1]],
+                of_own + terms[..., of_pool.shape[-1] :],
+            )
+        partial = _Partial.of(of_pool, in_pool, "rhpbgk,rhkd->rhpbgd", self.pool[1])
+        mixed = partial.merge(_Partial.of(of_own, in_own, "rhpbgk,rhpkd->rhpbgd", own[1])).result()
         mixed = jnp.moveaxis(mixed, 1, 3).reshape(query.shape).astype(value.dtype)
         return mixed, type(self)(self.pool, own, self.seen, self.step)
 

@@ -67,7 +67,8 @@ class Projection(nn.Module):
     def weights(self, inputs: int) -> tuple[Array, Array | None, tuple[Array, Array] | None]:
         std = matrix_std(self.model, inputs, residual_output=self.axes[1] == "embed")
         kernel = weight(self, "kernel", (inputs, self.features), self.axes, std)
-        bias = weight(self, "bias", (self.features,), self.axes[1:], 0) if self.model.bias else None
+        biased = self.model.attention_bias if "heads" in self.axes else self.model.bias
+        bias = weight(self, "bias", (self.features,), self.axes[1:], 0) if biased else None
         if not (rank := self.model.lora_rank):
             return kernel, bias, None
         down = weight(self, "lora_down", (inputs, rank), (self.axes[0], None), (3 * inputs) ** -0.5)

@@ -30,10 +30,15 @@ class ModelSettings:
     embedding_width: Annotated[int | None, "Size of embeddings, if they are projected to the width."] = None
     embedding_norm: Annotated[bool, "Normalise the summed embeddings."] = False
     scale_embedding: Annotated[bool, "Multiply token embeddings by √width."] = False
-    segment_types: Annotated[int | None, "Embeddings that tell the texts of a pair apart."] = None
+    segment_types: Annotated[
+        int | None,
+        "Embeddings that tell the texts of a pair apart; relative positions ask only whether two differ.",
+    ] = None
     positions: Annotated[
-        Literal["learned", "rotary", "sinusoidal"], "How the model knows a token's place."
+        Literal["learned", "rotary", "sinusoidal", "relative"],
+        "How the model knows a token's place; `relative` is Transformer-XL's way.",
     ] = "learned"
+    memory: Annotated[int | None, "Tokens of earlier rows that pre-training also attends to."] = None
     rotary_base: Annotated[float, "Longest rotary wavelength, over 2π."] = 10_000.0
     rotary_fraction: Annotated[float, "Share of each head that is rotated."] = 1.0
     window: Annotated[int | None, "If set, every second layer sees only this many latest tokens."] = None
@@ -69,7 +74,8 @@ class ModelSettings:
             "model",
             self,
             "layers width heads head_width kv_heads mlp_width context vocab_size window mup_base_width "
-            "rotary_base norm_epsilon encoder_layers embedding_width segment_types adapter_width lora_rank lora_scale",
+            "rotary_base norm_epsilon encoder_layers embedding_width segment_types adapter_width lora_rank lora_scale "
+            "memory",
         )
         if self.width % self.num_heads:
             raise UserError(f"model.width ({self.width}) must be a multiple of model.heads ({self.heads}).")
@@ -92,6 +98,10 @@ class ModelSettings:
             raise UserError("A decoder cannot tie embeddings of another width: unset model.embedding_width.")
         if self.positions == "sinusoidal" and self.embedding_dim % 2:
             raise UserError(f"Sinusoidal positions need an even width, not {self.embedding_dim}.")
+        if self.positions == "relative" and self.width % 2:
+            raise UserError(f"Relative positions need an even width, not {self.width}.")
+        if self.memory and (self.positions != "relative" or self.encoder_layers):
+            raise UserError("model.memory needs model.positions=relative, and no model.encoder_layers.")
         if self.tied and self.init == "zero_outputs":
             raise UserError("model.init=zero_outputs would zero a tied embedding: set model.tied=False.")
 
@@ -114,6 +124,16 @@ class ModelSettings:
         """The parts of a block of which there is one for all layers."""
         parts = {"none": (), "all": ("attention", "mlp")}.get(self.shared, (self.shared,))
         return (*parts, *(f"{part}_norm" for part in parts))
+
+    @property
+    def attention_bias(self) -> bool:
+        """Relative positions bring biases of their own."""
+        return self.bias and self.positions != "relative"
+
+    @property
+    def segment_rows(self) -> int:
+        """Of the segment embedding."""
+        return 0 if self.positions == "relative" else self.segment_types or 0
 
     @property
     def num_heads(self) -> int:

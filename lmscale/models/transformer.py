@@ -14,6 +14,7 @@ from lmscale.models.attention import Visibility
 from lmscale.models.block import Block, Source, Surroundings
 from lmscale.models.layers import Dense, Norm, dropout, rotary_angles, sinusoids, weight
 from lmscale.models.product import full_precision
+from lmscale.models.relative import Distances
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.parallel.sharding import constrain
 
@@ -45,7 +46,14 @@ class Trace(NamedTuple):
 
     embedded: Float[Array, "batch length width"]
     states: list[Float[Array, "batch length width"]]
-    queries_and_keys: list[tuple[Array, Array]]  # their product is the scores before the softmax
+    queries_and_keys: list[tuple[Array, Array]]  # their product is the scores, but for relative positions
+
+
+class QueryStream(NamedTuple):
+    """XLNet's second stream: states that know their place but not its token, and that nothing attends to."""
+
+    start: Float[Array, " width"]
+    places: Int[Array, "batch targets"]
 
 
 class Transformer(nn.Module):
@@ -70,22 +78,43 @@ class Transformer(nn.Module):
         *,
         types: Int[Array, "batch length"] | None = None,
         source: Source | None = None,
+        memory: Float[Array, "layers batch slots width"] | None = None,
+        queries: QueryStream | None = None,
         trace: bool = False,
     ) -> tuple[Float[Array, "batch length width"], Any]:
-        """Also returns the new caches (a list with one per layer, or one stacked when scanning), or a `Trace`."""
+        """Also returns the new caches (a list with one per layer, or one stacked when scanning), or a `Trace`.
+
+        `memory` holds each layer's inputs before the row, whose keys come first. The states of `queries` follow the
+        tokens'. Both need relative positions, which are counted along the row unless there are caches.
+        """
         model = self.model
         positions = jnp.arange(tokens.shape[1])[None] if positions is None else positions
         keys = None if dropout_key is None else jax.random.split(dropout_key, model.layers + 1)
         embedded = self._embed(tokens, positions, types, None if keys is None else keys[-1])
         if self.is_initializing() and model.encoder_layers:
             source = Source(embedded, Visibility(causal=False))
+        remembered, places, distances = 0 if memory is None else memory.shape[2], None, None
+        if queries is not None:
+            start, places = queries
+            asking = jnp.broadcast_to(start.astype(embedded.dtype), (*places.shape, model.width))
+            asking = dropout(asking, model.dropout, None if keys is None else jax.random.fold_in(keys[-1], 1))
+            embedded = jnp.concatenate([embedded, asking], axis=1)
+        if model.positions == "relative":
+            length = tokens.shape[1] if caches is None else model.context
+            distances = Distances.along_row(model, length, remembered, types, places)
         around = Surroundings(
-            replace(visibility or Visibility(causal=model.causal), positions=positions),
+            replace(
+                visibility or Visibility(causal=model.causal), positions=positions, remembered=remembered
+            ),
             rotary_angles(model, positions) if model.positions == "rotary" else None,
             source,
+            distances,
+            only_asking=embedded.shape[1] - tokens.shape[1],
         )
         with full_precision(self.execution.precision):
-            x, kept = self._run_layers(embedded, around, caches, None if keys is None else keys[:-1], trace)
+            x, kept = self._run_layers(
+                embedded, around, (caches, None if keys is None else keys[:-1], memory), trace
+            )
         if trace:
             kept = Trace(
                 embedded, *map(list, zip(*(kept if isinstance(kept, list) else unstack(kept)), strict=True))
@@ -116,10 +145,8 @@ class Transformer(nn.Module):
             x += constrain(table, None, None)[positions]
         if model.positions == "sinusoidal":
             x += sinusoids(positions, width)
-        if model.segment_types:
-            table = weight(
-                self, "segment_embedding", (model.segment_types, width), (None, "embed"), token_std
-            )
+        if model.segment_rows:
+            table = weight(self, "segment_embedding", (model.segment_rows, width), (None, "embed"), token_std)
             x += table[0] if types is None else constrain(table, None, None)[types]
         if model.embedding_norm:
             x = Norm(model.norm, model.norm_epsilon, name="embedding_norm")(x)
@@ -129,8 +156,9 @@ class Transformer(nn.Module):
         return constrain(x, "batch", None, None)
 
     def _run_layers(
-        self, x: Array, around: Surroundings, caches: Any, keys: Array | None, trace: bool
+        self, x: Array, around: Surroundings, by_layer: tuple[Any, ...], trace: bool
     ) -> tuple[Array, Any]:
+        """`by_layer` has the block's further arguments, each None or with an entry for every layer."""
         model, execution = self.model, self.execution
         block = Block(model, execution, parent=None)
 
@@ -142,11 +170,11 @@ class Transformer(nn.Module):
 
         params = self.variable("params", "layers", init_layers).value
         if self.is_initializing():
-            return x, caches
+            return x, None
 
         # Jitted so that unrolled layers are traced once, not once each.
         @functools.partial(jax.jit, static_argnums=0)
-        def layer(window: int | None, x: Array, around: Surroundings, own: tuple[Any, Any, Any]) -> Any:
+        def layer(window: int | None, x: Array, around: Surroundings, own: tuple[Any, ...]) -> Any:
             around = replace(around, visibility=replace(around.visibility, window=window))
             if not trace:
                 return block.apply({"params": own[0]}, x, around, *own[1:])
@@ -158,28 +186,21 @@ class Transformer(nn.Module):
             policy = REMAT_POLICIES[execution.remat]
             run = jax.checkpoint(layer, policy=policy, static_argnums=(0,), prevent_cse=not execution.scan)
 
-        def run_in_turn(count: int, x: Array, layers: tuple[Any, Any, Any]) -> tuple[Array, list[Any]]:
-            params, caches, keys = (
-                part if isinstance(part, list) else unstack(part, count) for part in layers
-            )
+        def run_in_turn(count: int, x: Array, layers: tuple[Any, ...]) -> tuple[Array, list[Any]]:
+            parts = [part if isinstance(part, list) else unstack(part, count) for part in layers]
             kept = []
-            for index, own in enumerate(params):
-                x, cache = run(
-                    model.window_of(index),
-                    x,
-                    around,
-                    (own, caches[index] if caches else None, keys[index] if keys else None),
-                )
+            for index, own in enumerate(zip(*(part or [None] * count for part in parts), strict=True)):
+                x, cache = run(model.window_of(index), x, around, own)
                 kept.append(cache)
             return x, kept
 
         if not execution.scan:
-            return run_in_turn(model.layers, x, (params, caches, keys))
+            return run_in_turn(model.layers, x, (params, *by_layer))
         # A window is a compile-time constant, so each turn of the scan runs one dense and one banded layer.
         period = 1 if not model.window else model.layers if model.layers % 2 else 2
         shared = {part: params[part] for part in model.shared_parts}
         own = {part: tree for part, tree in params.items() if part not in shared}
-        turns = jax.tree.map(lambda leaf: leaf.reshape(-1, period, *leaf.shape[1:]), (own, caches, keys))
+        turns = jax.tree.map(lambda leaf: leaf.reshape(-1, period, *leaf.shape[1:]), (own, *by_layer))
         x, kept = jax.lax.scan(
             lambda x, turn: run_in_turn(period, x, (turn[0] | shared, *turn[1:])),
             x,

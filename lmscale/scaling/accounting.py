@@ -24,6 +24,7 @@ class Workload:
     trained_share: float = 1.0  # of the model's own parameters
     activations: float = 1.0  # how many passes of the model over a row they amount to
     branches: bool = True  # whether a shorter run starts just as a longer one does
+    remembered: int = 0  # tokens of earlier rows that each row of a batch carries, in every layer
 
     @classmethod
     def of(cls, model: ModelSettings) -> "Workload":
@@ -36,7 +37,8 @@ def _matrices(model: ModelSettings) -> dict[str, list[tuple[int, int]]]:
     width, kv_width = model.width, model.num_kv_heads * model.head_dim
     attention = [(width, width), (width, kv_width), (width, kv_width), (width, width)]
     mlp = [(width, model.mlp_dim)] * (1 + model.gated) + [(model.mlp_dim, width)]
-    return {"attention": attention, "mlp": mlp} | (
+    positions = [(width, width)] * (model.positions == "relative")
+    return {"attention": attention + positions, "mlp": mlp} | (
         {"cross_attention": attention} if model.encoder_layers else {}
     )
 
@@ -49,7 +51,7 @@ def count_params(model: ModelSettings) -> ParamCount:
     """With the pooler, as BERT's sizes are quoted, but with no other head."""
     stacks = [model, model.encoder] if model.encoder_layers else [model]
     body = sum(map(_stack_params, stacks)) + bool(model.pooler) * (model.width + 1) * model.width
-    own_rows = (model.context if model.positions == "learned" else 0) + (model.segment_types or 0)
+    own_rows = (model.context if model.positions == "learned" else 0) + model.segment_rows
     tables = (model.vocab + len(stacks) * own_rows) * model.embedding_dim
     return ParamCount(body + tables + (0 if model.tied else model.vocab * model.output_dim), body)
 
@@ -58,9 +60,10 @@ def _stack_params(model: ModelSettings) -> int:
     per_norm, rank = 2 if model.norm == "layer" else 1, model.lora_rank or 0
     total = 0 if model.post_norm else per_norm * model.width
     for part, shapes in _matrices(model).items():
-        own = sum(
-            inputs * outputs + model.bias * outputs + rank * (inputs + outputs) for inputs, outputs in shapes
-        )
+        bias = model.bias if part == "mlp" else model.attention_bias
+        own = sum(inputs * outputs + bias * outputs + rank * (inputs + outputs) for inputs, outputs in shapes)
+        if part == "attention" and model.positions == "relative":
+            own += (5 if model.segment_types else 2) * model.width
         own += per_norm * model.width + (part != "mlp" and model.qk_norm) * 2 * model.head_dim
         total += own * (1 if part in model.shared_parts else model.layers)
     if narrow := model.adapter_width:
@@ -70,25 +73,40 @@ def _stack_params(model: ModelSettings) -> int:
 
 
 def flops_per_token(
-    model: ModelSettings, length: int, *, full_attention: bool = False, predicted: float = 1.0
+    model: ModelSettings,
+    length: int,
+    *,
+    full_attention: bool = False,
+    predicted: float = 1.0,
+    remembered: int = 0,
+    queries: float = 0.0,
 ) -> float:
     """Training FLOPs: 6 per weight of every matrix product, and 12 × width for each key that a query sees.
 
     The output projection counts, for the `predicted` share of the tokens, and the input lookup does not. A query
     sees only the keys that the causal mask and its layer's window allow, unless `full_attention`: the convention
     of PaLM, nanoGPT and published MFUs. An encoder-decoder is taken to read as many tokens as it writes.
+
+    Relative positions make it 18 × width a key; projecting their sinusoids is no token's work, and is left out.
+    Each row may also see `remembered` keys, and have `queries` states a token that only ask (XLNet's second stream).
     """
 
     def mean_keys(window: int | None) -> float:
+        most = length + remembered
         if not model.causal:
-            return min(2 * window - 1, length) if window else length
-        reach = min(window or length, length)
-        return reach if full_attention else reach - reach * (reach - 1) / (2 * length)
+            return min(2 * window - 1, most) if window else most
+        reach = min(window or most, most)
+        short = max(reach - remembered, 0)  # queries up to the first that sees so many
+        return reach if full_attention else reach - short * (short - 1) / (2 * length)
 
     keys = sum(mean_keys(model.window_of(layer)) for layer in range(model.layers))
-    weights = model.layers * block_matrix_params(model) + predicted * model.vocab * model.output_dim
+    relative = model.positions == "relative"
+    block = block_matrix_params(model) - relative * model.width**2
+    of_keys = 2 * model.width * model.num_kv_heads * model.head_dim
+    block += queries * (block - of_keys) + remembered / length * of_keys
+    weights = model.layers * block + predicted * model.vocab * model.output_dim
     weights += (model.embedding_width or 0) * model.width
-    flops = 6 * weights + 12 * model.width * keys
+    flops = 6 * weights + (18 if relative else 12) * model.width * keys * (1 + queries)
     if model.encoder_layers:
         flops += 12 * model.width * model.layers * length + flops_per_token(
             model.encoder, length, predicted=0
