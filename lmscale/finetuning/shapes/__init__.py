@@ -1,0 +1,1 @@
+"""What a task gives a model and wants back: one module for each shape."""

@@ -1,0 +1,158 @@
+"""An answer that is copied from a passage, as in SQuAD."""
+
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+from jaxtyping import Array
+
+from lmscale.data.tables import open_text, record_format
+from lmscale.errors import UserError
+from lmscale.evaluation.matching import SQUAD_METRICS
+from lmscale.evaluation.task import Row, blaming, open_answer
+from lmscale.finetuning import metrics
+from lmscale.finetuning.packing import Example
+from lmscale.finetuning.records import Item, Split, Usual, read_items, text_of
+from lmscale.finetuning.shapes import base
+from lmscale.finetuning.template import Template
+from lmscale.objectives.base import Batch, Tally
+
+USUAL = Usual(("question + context", "question + passage", "question + text"), ("answers", "answer"))
+QUESTION_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Span(base.Shape):
+    """An item's answer lists texts with the characters at which they start. It is empty if there is none.
+
+    A long passage is read in windows. One without the answer is taught to point at the text's summary token.
+    """
+
+    head, per_token, length = "span", True, 384
+
+    stride: int = 128
+    answer_tokens: int = 30
+    unanswerable: bool = False
+
+    @classmethod
+    def read(cls, split: Split) -> Iterable[Item]:
+        if (
+            split.path
+            and record_format(split.path) == "json"
+            and (articles := _articles(split.path)) is not None
+        ):
+            split = dataclasses.replace(split, given=functools.partial(_questions, split.path, articles))
+        return read_items(split, USUAL, _convert)
+
+    def encode(self, items: Sequence[Item], template: Template) -> base.Encoded:
+        distinct = list(dict.fromkeys(item.texts[1] for item in items))
+        passages = dict(zip(distinct, template.encode_with_places(distinct), strict=True))
+        questions = template.encode([item.texts[0] for item in items])
+        most, examples = min(QUESTION_TOKENS, template.room(2) // 2), []
+        for index, (item, question) in enumerate(zip(items, questions, strict=True)):
+            ids, starts, stops = passages[item.texts[1]]
+            room = template.room(2) - len(question[:most])
+            step = min(self.stride, room)
+            for first in range(0, max(len(ids) - room, 0) + step, step):
+                part = slice(first, first + room)
+                text = template.joined([question[:most], ids[part]], starts=starts[part], stops=stops[part])
+                nowhere = len(text["tokens"]) - 1 if template.summary == "last" else 0
+                ends = [nowhere, nowhere]
+                for answer, start in (item.answer or ())[:1]:
+                    covered = (stops > start) & (starts < start + len(answer))
+                    if covered[part].sum() == covered.sum() > 0:
+                        inside = (text["stops"] > start) & (text["starts"] < start + len(answer))
+                        ends = np.flatnonzero(inside)[[0, -1]].tolist()
+                examples.append(template.example([text], item=index, label=ends, nowhere=nowhere))
+        return base.Encoded(examples, sum(len(question) > most for question in questions))
+
+    def losses(self, logits: Array, rows: Batch) -> Tally:
+        first, last, places = rows["first"], rows["last"], jnp.arange(logits.shape[1])
+        own = ((places >= first) & (places <= last))[:, :, None]
+        losses = base.cross_entropy(
+            jnp.where(own, logits.mT[:, None], -1e30), rows["label"] + jnp.maximum(first, 0)
+        )
+        return base.tallied(losses.mean(-1), rows["example"] >= 0)
+
+    def predict(
+        self, items: Sequence[Item], examples: Sequence[Example], logits: Sequence[np.ndarray]
+    ) -> list[base.Prediction]:
+        best, none = [(-math.inf, 0, 0)] * len(items), [math.inf] * len(items)
+        for example, own in zip(examples, logits, strict=True):
+            index, text = example.values["item"], example.texts[0]
+            none[index] = min(none[index], float(own[example.values["nowhere"]].sum()))
+            if len(places := np.flatnonzero(text["stops"])):
+                reach = places - places[:, None]
+                allowed = (reach >= 0) & (reach < self.answer_tokens)
+                scores = np.where(allowed, own[places, :1] + own[places, 1], -np.inf)
+                first, last = places[list(np.unravel_index(scores.argmax(), scores.shape))]
+                found = float(scores.max()), int(text["starts"][first]), int(text["stops"][last])
+                best[index] = max(best[index], found)
+        predictions: list[base.Prediction] = []
+        for item, (score, start, stop), against in zip(items, best, none, strict=True):
+            said = "" if self.unanswerable and against > score else item.texts[1][start:stop]
+            start += len(said) - len(said.lstrip())
+            predictions.append({"prediction": said.strip(), "start": start if said.strip() else None})
+        return predictions
+
+    def trivial(self, items: Sequence[Item]) -> list[str]:
+        return [""] * len(items)
+
+    def measures(self, items: Sequence[Item], said: Sequence[str]) -> metrics.Measures:
+        true = [open_answer("", [text for text, _ in item.answer] or [""]) for item in items]
+        return metrics.of_texts(SQUAD_METRICS, said, true)
+
+    def groups(self, items: Sequence[Item]) -> np.ndarray:
+        passages: dict[str, int] = {}
+        return np.array([passages.setdefault(item.texts[1], len(passages)) for item in items])
+
+
+def _articles(path: epath.Path) -> Any:
+    """None unless the file is one object in SQuAD's layout."""
+    with open_text(path) as file:
+        text = file.read()
+    try:
+        content, _ = json.JSONDecoder().raw_decode(text.lstrip())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from error
+    return content.get("data") if isinstance(content, dict) else None
+
+
+def _questions(path: epath.Path, articles: Any) -> Iterator[tuple[str, Row]]:
+    with blaming(str(path)):
+        for paragraph in (paragraph for article in articles for paragraph in article["paragraphs"]):
+            for row in paragraph["qas"]:
+                yield f"{path}, question {row['id']}", {**row, "context": paragraph["context"]}
+
+
+def _convert(row: Row, texts: list[Any], given: Any) -> tuple[list[str], Any]:
+    """Answers come as SQuAD lists them, as the hub does, or as one plain text."""
+    if len(texts) != 2:
+        raise ValueError("it needs a question and a passage, which columns.text and columns.pair name")
+    question, passage = map(text_of, texts)
+    if given is None:
+        return [question.strip(), passage], None
+    if isinstance(given, Mapping):
+        pairs = list(zip(given["text"], given["answer_start"], strict=True))
+    elif isinstance(given, list):
+        pairs = [
+            (one["text"], one["answer_start"]) if isinstance(one, Mapping) else (one, None) for one in given
+        ]
+    else:
+        pairs = [(text_of(given).strip(), row.get("answer_start"))]
+    answers = [
+        (text, passage.find(text) if start in (None, "") else int(start)) for text, start in pairs if text
+    ]
+    for text, start in answers:
+        if start < 0 or not passage.startswith(text, start):
+            raise ValueError(
+                f"its passage does not have the answer {text[:40]!r}" + f" at {start}" * (start >= 0)
+            )
+    return [question.strip(), passage], tuple(answers)
