@@ -5,28 +5,31 @@ import heapq
 import logging
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from etils import epath
 
+from lmscale.data import units
 from lmscale.data.documents import read_documents
-from lmscale.data.settings import CleaningSettings, DataSettings
+from lmscale.data.settings import UNIT_SETTINGS, CleaningSettings, DataSettings
 from lmscale.data.sources import Source
 from lmscale.data.split import FEW_DOCUMENTS, Passage, Split, choose_split, keys_if_few, passages, split_key
 from lmscale.data.store import StreamWriter
 from lmscale.data.subwords import train_bpe, train_wordpiece
-from lmscale.data.tokenizer import CORES, SENTENCE_CHARS, SentencePieceTokenizer, Tokenizer
+from lmscale.data.tokenizer import CORES, SENTENCE_CHARS, HubTokenizer, SentencePieceTokenizer, Tokenizer
 from lmscale.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-SAMPLE_CHARS = 20_000_000  # of training text, for a new tokenizer
+SAMPLE_CHARS = 20_000_000  # of training text, for a new tokenizer and for mining phrases
 BATCH_CHARS_PER_CORE = 500_000
 _ITEM_COST = 64  # what holding one more text costs, in characters
 _REPORT_SECONDS = 15
+
+Encoded = list[tuple[np.ndarray, np.ndarray | None]]  # each text's ids, and their units' flags
 
 
 def build(
@@ -38,6 +41,7 @@ def build(
 ) -> dict[str, Any]:
     """Writes the tokenizer, trained here if None, and the token streams. Returns the manifest's content."""
     logger.info("Preparing %s. Later runs reuse the result.", ", ".join(source.name for source in sources))
+    finders = units.given_finders(settings)
     uncleaned = dataclasses.replace(settings, clean=CleaningSettings())
     excluded = set(map(split_key, _documents(validation, uncleaned, Counter()))) if validation else set()
     cut = set() if validation else _documents_to_cut(sources, settings)
@@ -45,24 +49,31 @@ def build(
     def read(source: Source, dropped: Counter[str], verb: str) -> Iterator[Passage]:
         return passages(_documents(source, settings, dropped, verb, excluded), cut)
 
-    samples = [_Sample(0 if tokenizer else SAMPLE_CHARS / len(sources)) for _ in sources]
+    sampled = not tokenizer or settings.phrases == "mined"
+    samples = [_Sample(SAMPLE_CHARS / len(sources) if sampled else 0) for _ in sources]
     split = Split()
-    if not (validation and tokenizer):
+    if sampled or not validation:
         first_pass = map(_Sample.watch, samples, (read(source, Counter(), "Reading") for source in sources))
         chosen = choose_split(first_pass, settings.validation_share, settings.validation_max_mb * 1e6)
         split = split if validation else chosen
+    texts = [text for sample in samples for text in sample.training_texts(split)]
+    if settings.phrases == "mined":
+        finders["phrase"] = units.mined_finder(texts)
     if not tokenizer:
-        texts = [text for sample in samples for text in sample.training_texts(split)]
         logger.info("Training a tokenizer on %s characters.", f"{sum(map(len, texts)):,}")
-        tokenizer = _train_tokenizer(texts, settings)
-        del texts, samples
+        tokenizer = train_tokenizer(texts, settings)
+    del texts, samples
+    if finders and not isinstance(tokenizer, HubTokenizer):
+        raise UserError(
+            "data.phrases and data.entities need data.tokenizer=wordpiece, bpe or a Hugging Face one."
+        )
     tokenizer.save(folder)
 
     manifest: dict[str, Any] = {"train": [], "validation": [], "dropped": []}
     for index, source in enumerate(sources):
         dropped: Counter[str] = Counter()
         names = [f"train-{index}"] if validation else [f"train-{index}", f"validation-{index}"]
-        streams = _write(folder, names, read(source, dropped, "Tokenizing"), split, tokenizer)
+        streams = _write(folder, names, read(source, dropped, "Tokenizing"), split, tokenizer, finders)
         if not all(stream["tokens"] for stream in streams):
             raise UserError(
                 f"The source {source.name!r} has too little text for both training and validation. Add more."
@@ -70,13 +81,20 @@ def build(
         manifest["train"] += streams[:1]
         manifest["validation"] += streams[1:]
         manifest["dropped"].append(dropped)
+    for kind in finders:
+        if not any(stream["units"][kind] for stream in manifest["train"]):
+            raise UserError(
+                f"{UNIT_SETTINGS[kind]}={settings.units[kind]} finds no {kind} in the training text. "
+                "Give a file with one a line, or field:NAME."
+            )
     if validation:
         given = passages(_documents(validation, uncleaned, Counter(), "Tokenizing"))
-        manifest["validation"] = _write(folder, ["validation-0"], given, split, tokenizer)
+        manifest["validation"] = _write(folder, ["validation-0"], given, split, tokenizer, finders)
     return manifest
 
 
-def _train_tokenizer(texts: Sequence[str], settings: DataSettings) -> Tokenizer:
+def train_tokenizer(texts: Sequence[str], settings: DataSettings) -> Tokenizer:
+    """Of the kind and size that the settings name. All of `texts` is held in memory, so pass a sample."""
     size = settings.vocab_size
     tokenizer: Tokenizer
     if settings.tokenizer == "wordpiece":
@@ -156,16 +174,29 @@ class _Sample:
 
 
 def _write(
-    folder: epath.Path, names: Sequence[str], stream: Iterable[Passage], split: Split, tokenizer: Tokenizer
+    folder: epath.Path,
+    names: Sequence[str],
+    stream: Iterable[Passage],
+    split: Split,
+    tokenizer: Tokenizer,
+    finders: Mapping[str, units.Finder],
 ) -> list[dict[str, Any]]:
     """The first name gets the passages that `split` does not hold out, the second the others."""
-    writers = [StreamWriter(folder, name, tokenizer) for name in names]
-    previous = None
-    for batch, rows in _encoded(stream, tokenizer):
-        for passage, ids in zip(batch, rows, strict=True):
+    writers = [StreamWriter(folder, name, tokenizer, list(finders)) for name in names]
+
+    def encode(texts: Sequence[str]) -> Encoded:
+        if finders:
+            return units.encode_with_units(cast(HubTokenizer, tokenizer), finders, texts)
+        return [(ids, None) for ids in tokenizer.encode_documents(texts)]
+
+    previous, origin = None, 0
+    for batch, rows in _encoded(stream, encode):
+        for passage, (ids, flags) in zip(batch, rows, strict=True):
+            origin += not passage.continues
             writer = writers[split.is_validation(passage.key)]
             # Neighbouring blocks on one side join up again, so that cutting adds few end tokens.
-            writer.add(ids, len(passage.text.encode()), continues=passage.continues and writer is previous)
+            joined = passage.continues and writer is previous
+            writer.add(ids, len(passage.text.encode()), joined, origin, flags)
             previous = writer
         for writer in writers:
             writer.flush()
@@ -184,13 +215,13 @@ def _batches(stream: Iterable[Passage]) -> Iterator[list[Passage]]:
 
 
 def _encoded(
-    stream: Iterable[Passage], tokenizer: Tokenizer
-) -> Iterator[tuple[list[Passage], list[np.ndarray]]]:
+    stream: Iterable[Passage], encode: Callable[[Sequence[str]], Encoded]
+) -> Iterator[tuple[list[Passage], Encoded]]:
     """Batches with their tokens. Two are in flight, so the cores stay busy during reading and writing."""
     with ThreadPoolExecutor(2) as pool:
         pending = []
         for batch in _batches(stream):
-            pending.append((batch, pool.submit(tokenizer.encode_documents, [p.text for p in batch])))
+            pending.append((batch, pool.submit(encode, [p.text for p in batch])))
             if len(pending) > 2:
                 oldest, future = pending.pop(0)
                 yield oldest, future.result()

@@ -13,7 +13,7 @@ from lmscale import files
 from lmscale.data import order, sources
 from lmscale.data.boundaries import Boundaries
 from lmscale.data.build import build, describe_dropped
-from lmscale.data.settings import CleaningSettings, DataSettings
+from lmscale.data.settings import UNIT_SETTINGS, CleaningSettings, DataSettings
 from lmscale.data.store import Stream, cached, read_stream
 from lmscale.data.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from lmscale.errors import UserError
@@ -24,7 +24,8 @@ logger = logging.getLogger(__name__)
 
 BUILD_VERSION = 2  # raise it whenever the same input would give other tokens
 PADDING = -1
-_KEYED_IF_SET = ("cased",)  # settings that, left alone, play no part in a cached corpus's key
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread most evenly
+_KEYED_IF_SET = ("cased", "phrases", "entities")  # left alone, they are no part of a cached corpus's key
 _ROUND_TRIP = "One  two\n\n\tcafé ² … 🦉."
 
 
@@ -93,14 +94,21 @@ class Corpus:
             batch[which == index] = windows[starts[which == index]]
         return batch
 
-    def train_places(self, seed: int, length: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each of those rows, its stream's index in `train`, and where in that stream it starts."""
+    def train_places(
+        self, seed: int, length: int, rows: np.ndarray, shift: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each of those rows, its stream's index in `train`, and where in that stream it starts.
+
+        With `shift`, each epoch cuts the stream at other places, and its last row goes round to the start.
+        """
         self.check_fits(length)
         which, draws = order.mixed(np.asarray(rows, np.int64), tuple(s.weight for s in self.sources), seed)
         starts = np.empty_like(draws)
         for index in np.unique(which).tolist():
-            windows = (len(self.train[index].tokens) - 1) // length
-            starts[which == index] = order.shuffled(draws[which == index], windows, seed, index) * length
+            size, own = len(self.train[index].tokens), draws[which == index]
+            windows = (size - 1) // length
+            moved = own // windows * round(_GOLDEN * size) if shift else 0
+            starts[which == index] = (order.shuffled(own, windows, seed, index) * length + moved) % size
         return which, starts
 
     def validation_rows(self, length: int, max_tokens: int | None = None) -> np.ndarray:
@@ -150,24 +158,19 @@ class Corpus:
 def check_source(settings: DataSettings) -> None:
     """Fails quickly if a source is misspelt or missing."""
     names = [name for name, _ in sources.parse_mixture(settings.source)]
-    for name in [*names, settings.validation_source] if settings.validation_source else names:
+    for name in filter(None, [*names, settings.validation_source, *settings.lexicons.values()]):
         sources.check(name, settings.data_dir)
 
 
-def prepare_corpus(settings: DataSettings, store: epath.Path | None = None) -> Corpus:
-    """Tokenizes the sources, unless `store` (by default the local cache) already holds the result."""
-    tokenizer = None if settings.trains_tokenizer else find_tokenizer(settings.tokenizer)
-    if tokenizer and tokenizer.end_id is None:
-        raise UserError(
-            f"The tokenizer {settings.tokenizer!r} has no end-of-text token to separate documents with. "
-            "Set data.tokenizer to sentencepiece, bytes or one that has."
-        )
-    if tokenizer and tokenizer.decode(tokenizer.encode([_ROUND_TRIP])[0]) != _ROUND_TRIP:
-        logger.warning(
-            "The tokenizer %s changes some text, such as spaces or letter case. "
-            "Bits per byte will not be comparable with a lossless tokenizer's.",
-            settings.tokenizer,
-        )
+def prepare_corpus(
+    settings: DataSettings, store: epath.Path | None = None, tokenizer: Tokenizer | None = None
+) -> Corpus:
+    """Tokenizes the sources, unless `store` (by default the local cache) already holds the result.
+
+    A `tokenizer` that is given stands in for data.tokenizer.
+    """
+    if not tokenizer and not settings.trains_tokenizer:
+        tokenizer = _named_tokenizer(settings.tokenizer)
     mixture = sources.parse_mixture(settings.source)
     located = [sources.locate(name, settings.data_dir) for name, _ in mixture]
     validation = (
@@ -181,6 +184,8 @@ def prepare_corpus(settings: DataSettings, store: epath.Path | None = None) -> C
         "tokenizer": tokenizer and tokenizer.fingerprint,
         "vocab_size": None if tokenizer else settings.vocab_size,
     }
+    for kind, path in settings.lexicons.items():
+        inputs[UNIT_SETTINGS[kind].removeprefix("data.")] = sources.locate(path, None).identity
     inputs = {name: value for name, value in inputs.items() if value or name not in _KEYED_IF_SET}
     folder, manifest = cached(
         epath.Path(store or files.cache_dir()),
@@ -202,3 +207,19 @@ def prepare_corpus(settings: DataSettings, store: epath.Path | None = None) -> C
         train=tuple(read_stream(folder, stream, tokenizer) for stream in manifest["train"]),
         validation=tuple(read_stream(folder, stream, tokenizer) for stream in manifest["validation"]),
     )
+
+
+def _named_tokenizer(name: str) -> Tokenizer:
+    tokenizer = find_tokenizer(name)
+    if tokenizer.end_id is None:
+        raise UserError(
+            f"The tokenizer {name!r} has no end-of-text token to separate documents with. "
+            "Set data.tokenizer to sentencepiece, bytes or one that has."
+        )
+    if tokenizer.decode(tokenizer.encode([_ROUND_TRIP])[0]) != _ROUND_TRIP:
+        logger.warning(
+            "The tokenizer %s changes some text, such as spaces or letter case. "
+            "Bits per byte will not be comparable with a lossless tokenizer's.",
+            name,
+        )
+    return tokenizer

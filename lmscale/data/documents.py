@@ -12,9 +12,10 @@ from typing import Any
 from etils import epath
 
 from lmscale.data import builtin, tables
+from lmscale.data.annotations import AnnotatedText, read_spans
 from lmscale.data.numbers import NumberStream
 from lmscale.data.reading import MissingFieldError, open_text
-from lmscale.data.settings import CleaningSettings, DataSettings
+from lmscale.data.settings import UNIT_SETTINGS, CleaningSettings, DataSettings
 from lmscale.data.sources import Source
 from lmscale.errors import UserError
 
@@ -49,29 +50,34 @@ def read_documents(source: Source, settings: DataSettings, dropped: Counter[str]
 
 def _texts(source: Source, settings: DataSettings, dropped: Counter[str]) -> Iterator[str]:
     clean = settings.clean
-    needed = [name for name in (clean.keep_field, clean.drop_hosts and clean.url_field) if name]
+    wanted = [("data.clean", clean.keep_field), ("data.clean", clean.drop_hosts and clean.url_field)]
+    wanted += [(UNIT_SETTINGS[kind], name) for kind, name in settings.unit_fields.items()]
+    needed = {name: setting for setting, name in wanted if name}
+    needs = next((f"{setting} needs the field {name!r}" for name, setting in needed.items()), None)
     if source.name == "builtin":
         if needed:
-            raise UserError(f"data.clean needs the field {needed[0]!r}, which the built-in corpus lacks.")
+            raise UserError(f"{needs}, which the built-in corpus lacks.")
         yield from builtin.documents()
     elif source.dataset is not None:
         yield from _record_texts(_tfds_records(source, [settings.text_field, *needed]), settings, dropped)
     for path in source.paths:
         if tables.record_format(path):
-            yield from _record_texts(_file_records(path, [settings.text_field, *needed]), settings, dropped)
+            yield from _record_texts(_file_records(path, settings.text_field, needed), settings, dropped)
         elif needed:
-            raise UserError(f"data.clean needs the field {needed[0]!r}, but {path} is plain text. Use JSONL.")
+            raise UserError(f"{needs}, but {path} is plain text. Use JSONL.")
         else:
             yield from _plain_texts(path, settings.documents)
 
 
-def _file_records(path: epath.Path, required: list[str]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _file_records(
+    path: epath.Path, text_field: str, needed: Mapping[str, str]
+) -> Iterator[tuple[str, Mapping[str, Any]]]:
     name = str(path)
     try:
-        for line, fields in tables.read_rows(path, required, others=False):
+        for line, fields in tables.read_rows(path, [text_field, *needed], others=False):
             yield f"{name}, line {line}", fields
     except MissingFieldError as error:
-        hint = " and data.clean" if len(required) > 1 else ""
+        hint = "".join(f" and {setting}" for setting in dict.fromkeys(needed.values()))
         raise UserError(f"{error} Check data.text_field{hint}.") from error
 
 
@@ -96,6 +102,7 @@ def _record_texts(
     records: Iterable[tuple[str, Mapping[str, Any]]], settings: DataSettings, dropped: Counter[str]
 ) -> Iterator[str]:
     hosts, numbers = {_host(host) for host in settings.clean.drop_hosts}, NumberStream()
+    annotated = settings.unit_fields.items()
     for where, fields in records:
         text = fields[settings.text_field]
         if not isinstance(text, str | None):
@@ -112,7 +119,8 @@ def _record_texts(
             raise UserError(
                 f"{where}: the text holds half a surrogate pair, which is not Unicode. Remove it."
             ) from error
-        yield text or ""
+        spans = {kind: read_spans(fields[name], text or "", f"{where}, {name}") for kind, name in annotated}
+        yield AnnotatedText(text or "", spans) if annotated else text or ""
 
 
 def _reason_to_drop(

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from lmscale.errors import UserError
 
 _LEAST_PIECES = {"sentencepiece": 259, "wordpiece": 256, "bpe": 261}  # of the tokenizers that are trained
+UNIT_SETTINGS = {"phrase": "data.phrases", "entity": "data.entities"}
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ class DataSettings:
     validation_source: Annotated[
         str | None, "Validate on this text, and hold out no share of the source."
     ] = None
+    phrases: Annotated[
+        str | None, "For phrase masking: mined, a file with one a line, or field:NAME of each record."
+    ] = None
+    entities: Annotated[
+        str | None, "For entity masking: capitals, a file with one a line, or field:NAME of each record."
+    ] = None
     clean: Annotated[CleaningSettings, "WebText-style filters."] = field(default_factory=CleaningSettings)
 
     def __post_init__(self) -> None:
@@ -62,7 +69,9 @@ class DataSettings:
         if not self.validation_max_mb > 0:
             raise UserError(f"data.validation_max_mb must be above 0, not {self.validation_max_mb}.")
         if self.cased and self.tokenizer != "wordpiece":
-            raise UserError("data.cased applies only to data.tokenizer=wordpiece. Leave it out.")
+            raise UserError("data.cased applies only to data.tokenizer=wordpiece. Set data.cased=False.")
+        if self.phrases == "capitals" or self.entities == "mined":
+            raise UserError("Phrases are mined and entities are found by capitals, not the other way round.")
         if self.trains_tokenizer and not _LEAST_PIECES[self.tokenizer] <= self.vocab_size <= 2**20:
             raise UserError(
                 f"data.vocab_size must be from {_LEAST_PIECES[self.tokenizer]} to {2**20:,}, not {self.vocab_size}. "
@@ -72,6 +81,22 @@ class DataSettings:
     @property
     def trains_tokenizer(self) -> bool:
         return self.tokenizer in _LEAST_PIECES
+
+    @property
+    def units(self) -> dict[str, str]:
+        """Where each kind of unit that is asked for comes from."""
+        return {kind: way for kind, way in (("phrase", self.phrases), ("entity", self.entities)) if way}
+
+    @property
+    def unit_fields(self) -> dict[str, str]:
+        return {
+            kind: way.removeprefix("field:") for kind, way in self.units.items() if way.startswith("field:")
+        }
+
+    @property
+    def lexicons(self) -> dict[str, str]:
+        found = {kind: way for kind, way in self.units.items() if way not in ("mined", "capitals")}
+        return {kind: path for kind, path in found.items() if kind not in self.unit_fields}
 
     @property
     def is_builtin(self) -> bool:

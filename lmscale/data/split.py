@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lmscale.data.annotations import AnnotatedText
 from lmscale.data.documents import LONG_DOCUMENT_CHARS, text_hash
 
 FEW_DOCUMENTS = 20  # with fewer, whole documents make no usable validation set
@@ -55,7 +56,7 @@ def blocks(text: str) -> Iterator[str]:
     while start < len(text):
         end = _block_end(text, start, size)
         end = end if end < last else len(text)  # trailing blanks make no block of their own
-        yield text[start:end]
+        yield text.part(start, end) if isinstance(text, AnnotatedText) else text[start:end]
         start = end
 
 

@@ -1,7 +1,9 @@
 """Tokens on disk.
 
 A stream is NAME.tokens, the end token then the ids of each document in turn, and NAME.offsets, where each
-document starts and the last one ends. corpus.json, written last, lists the streams and their sizes.
+document starts and the last one ends. NAME.origins is the same for the source's own documents, of which the
+validation split may have cut some in several. NAME.units is optional.
+corpus.json, written last, lists the streams and their sizes.
 """
 
 import contextlib
@@ -10,8 +12,8 @@ import logging
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import filelock
@@ -25,6 +27,9 @@ from lmscale.errors import UserError
 logger = logging.getLogger(__name__)
 
 MANIFEST = "corpus.json"
+# The flags of NAME.units: a token lies in a unit of that kind, and it is not the unit's first.
+INSIDE = {"phrase": 1, "entity": 4}
+CONTINUES = {"phrase": 2, "entity": 8}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +37,9 @@ class Stream:
     tokens: np.ndarray
     offsets: np.ndarray
     text_bytes: int  # of the documents before they were tokenized
+    origins: np.ndarray | None = None
+    units: np.ndarray | None = None
+    unit_counts: Mapping[str, int] = field(default_factory=dict)  # by kind
 
     def documents(self) -> Iterator[np.ndarray]:
         for index in range(len(self.offsets) - 1):
@@ -47,14 +55,33 @@ def _dtype(tokenizer: Tokenizer) -> str:
 
 
 class StreamWriter:
-    def __init__(self, folder: epath.Path, name: str, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, folder: epath.Path, name: str, tokenizer: Tokenizer, kinds: Sequence[str] = ()
+    ) -> None:
         self._folder, self._name, self._dtype = folder, name, _dtype(tokenizer)
         self._end = np.array([tokenizer.end_id], self._dtype)
         self._size, self._text_bytes, self._digest = 0, 0, hashlib.sha256()
         self._tokens: list[np.ndarray] = []
         self._offsets: list[int] = []
+        self._origins: list[int] = []
+        self._origin: int | None = None
+        self._units: list[np.ndarray] = []
+        self._unit_counts, self._unit_digest = dict.fromkeys(kinds, 0), hashlib.sha256()
 
-    def add(self, ids: np.ndarray, text_bytes: int, continues: bool = False) -> None:
+    def add(
+        self,
+        ids: np.ndarray,
+        text_bytes: int,
+        continues: bool = False,
+        origin: int | None = None,
+        units: np.ndarray | None = None,
+    ) -> None:
+        """Text that `continues` the last gets no end token. Blocks of one document share an `origin`."""
+        if origin is None or origin != self._origin:
+            self._origins.append(self._size)
+            self._origin = origin
+        if units is not None:
+            self._units += [np.zeros(0 if continues else 1, np.uint8), units]
         if not continues:
             self._offsets.append(self._size)
             self._tokens.append(self._end)
@@ -66,24 +93,46 @@ class StreamWriter:
     def flush(self) -> None:
         tokens = np.concatenate([self._end[:0], *self._tokens]).astype(self._dtype)
         self._digest.update(tokens.data)
-        for suffix, values in ("tokens", tokens), ("offsets", np.array(self._offsets, "<i8")):
+        columns = {
+            "tokens": tokens,
+            "offsets": np.array(self._offsets, "<i8"),
+            "origins": np.array(self._origins, "<i8"),
+        }
+        if self._unit_counts:
+            units = columns["units"] = np.concatenate([np.zeros(0, np.uint8), *self._units])
+            self._unit_digest.update(units.data)
+            for kind in self._unit_counts:
+                self._unit_counts[kind] += int(
+                    (units & (INSIDE[kind] | CONTINUES[kind]) == INSIDE[kind]).sum()
+                )
+        for suffix, values in columns.items():
             with open(self._folder / f"{self._name}.{suffix}", "ab") as file:
                 file.write(values.data)
-        self._tokens, self._offsets = [], []
+        self._tokens, self._offsets, self._origins, self._units = [], [], [], []
 
     def finish(self) -> dict[str, Any]:
         """The stream's entry in the manifest."""
         self._offsets.append(self._size)
+        self._origins.append(self._size)
         self.flush()
         digest = self._digest.hexdigest()
-        return {"name": self._name, "tokens": self._size, "bytes": self._text_bytes, "sha256": digest}
+        entry = {"name": self._name, "tokens": self._size, "bytes": self._text_bytes, "sha256": digest}
+        units = {"units": self._unit_counts, "units_sha256": self._unit_digest.hexdigest()}
+        return entry | units if self._unit_counts else entry
 
 
 def read_stream(folder: epath.Path, entry: dict[str, Any], tokenizer: Tokenizer) -> Stream:
     def mapped(suffix: str, dtype: str) -> np.ndarray:
         return np.asarray(np.memmap(folder / f"{entry['name']}.{suffix}", dtype, mode="r"))
 
-    return Stream(mapped("tokens", _dtype(tokenizer)), mapped("offsets", "<i8"), entry["bytes"])
+    return Stream(
+        mapped("tokens", _dtype(tokenizer)),
+        mapped("offsets", "<i8"),
+        entry["bytes"],
+        mapped("origins", "<i8") if (folder / f"{entry['name']}.origins").exists() else None,
+        mapped("units", "u1") if "units" in entry else None,
+        entry.get("units", {}),
+    )
 
 
 def _read_manifest(folder: epath.Path, warn: bool = True) -> dict[str, Any] | None:
