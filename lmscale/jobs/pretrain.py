@@ -66,7 +66,7 @@ class Pretraining(Course):
             "fill no row and are left out."
         ]
         # A few rows now, so that an unsuitable corpus is refused before any run starts.
-        accuracies = [name for name in self.method.held_out(1).baselines if name.endswith("acc")]
+        accuracies = [name for name in self.method.held_out(1).baselines if name.endswith(("acc", "auc"))]
         self.curves = [Curve("flops", name, "Training compute (FLOPs)", name) for name in accuracies]
 
     @functools.cached_property
@@ -159,6 +159,7 @@ def corpus_inputs(data: DataSettings) -> list[str]:
     corpora = [name for name, _ in sources.parse_mixture(data.source)] + [
         data.validation_source,
         data.data_dir,
+        *data.lexicons.values(),
     ]
     named = [name for name in corpora if name and name != "builtin" and not name.startswith("tfds:")]
     return [name for name in named if not files.is_remote(name)] + existing([data.tokenizer])

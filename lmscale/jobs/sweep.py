@@ -23,6 +23,7 @@ MOST_RUNS = 1000
 # Setting a name discards what lower layers said about these, which belonged with the value that it replaces.
 DISPLACES = {
     **dict.fromkeys(BUDGETS, BUDGETS),
+    "data.tokenizer": ("data.cased",),
     "objective.epochs": BUDGETS,
     "train.warmup_fraction": ("train.warmup_steps",),
     "eval.tasks": ("eval.limit", "eval.start_token"),

@@ -23,6 +23,7 @@ class Workload:
     frozen_params: int = 0  # of the model or beside it
     trained_share: float = 1.0  # of the model's own parameters
     activations: float = 1.0  # how many passes of the model over a row they amount to
+    packed: bool = False  # whether its rows hold several texts that see only themselves
     branches: bool = True  # whether a shorter run starts just as a longer one does
     remembered: int = 0  # tokens of earlier rows that each row of a batch carries, in every layer
 

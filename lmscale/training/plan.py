@@ -123,7 +123,7 @@ def _candidates(
         base,
         length,
         model.head_dim,
-        isolated=train.isolate_documents,
+        isolated=train.isolate_documents or workload.packed,
         dropout_rate=model.attention_dropout,
         relative=model.positions == "relative",
     )

@@ -14,10 +14,16 @@ def held_out(objective: Validated, variables: Variables, batch: Batch) -> Mappin
 
 
 def scores_of(tallies: Mapping[str, Tally], baselines: Mapping[str, float], items: int) -> list[Score]:
-    """In the order of `baselines`, then the rest."""
+    """In the order of `baselines`, then the rest. A tally named METRIC/baseline measures that metric's baseline."""
+    measured = {name for name in tallies if name.endswith("/baseline")}
+    baselines = {
+        **baselines,
+        **{name.removesuffix("/baseline"): ratio(*tallies[name])[0] for name in measured},
+    }
     return [
         Score("validation", None, metric, *ratio(*tallies[metric]), baselines.get(metric), items=items)
         for metric in dict.fromkeys([*baselines, *tallies])
+        if metric not in measured
     ]
 
 
