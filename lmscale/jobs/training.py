@@ -159,15 +159,16 @@ def _finish(run: Run) -> str:
         return str(outcome["status"])
 
 
-def conclude(workdir: epath.Path, folders: Sequence[epath.Path]) -> None:
-    """Builds the report, and prints those runs' scores."""
+def conclude(workdir: epath.Path, folders: Sequence[epath.Path] | None = None) -> None:
+    """Builds the report, and prints those runs' scores, or all."""
     hosts.from_primary(lambda: _conclude(workdir, folders))
 
 
-def _conclude(workdir: epath.Path, folders: Sequence[epath.Path]) -> None:
+def _conclude(workdir: epath.Path, folders: Sequence[epath.Path] | None) -> None:
     # Another slice may finish a run meanwhile, and its report must not be replaced by an older one.
     reported = None
     while reported != (reported := repr(results.read_summaries(workdir))):
         build_report(workdir)
-    print_scores([summary for summary in map(results.read_summary, folders) if summary])
+    shown = results.read_summaries(workdir) if folders is None else map(results.read_summary, folders)
+    print_scores([summary for summary in shown if summary])
     logger.info("Report: %s", workdir / "report.html")

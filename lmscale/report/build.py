@@ -38,6 +38,7 @@ def write_report(sweep: Sweep, fits: Fits) -> None:
         run_plots,
         score_plots,
         style,
+        transfer_plots,
     )
 
     for name in fits.unknown_holdouts:
@@ -52,7 +53,9 @@ def write_report(sweep: Sweep, fits: Fits) -> None:
         if not sweep.table:
             measured += [*score_plots.score_plots(family), *loss_plots.against_compute(family)]
             measured += [*loss_plots.against_settings(family), *progress_plots.scores_during_training(family)]
-            measured += run_plots.scores_by_run([run for run in sweep.finished if not run.from_scratch])
+            others = [run for run in sweep.finished if not run.from_scratch]
+            measured = [*transfer_plots.scores_against_pretraining(sweep), *measured]
+            measured += run_plots.scores_by_run(others) if sweep.experiment.job != "lineage" else ()
             measured += run_plots.requested_curves(sweep)
         fitted = [*optimum_plots.optimum_plots(family, fits), *law_plots.law_plots(family, fits)]
     _write_plots(sweep.workdir / "plots", [*measured, *fitted])

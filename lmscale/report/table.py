@@ -9,7 +9,7 @@ from lmscale.results import RunSummary
 COLUMNS = (
     *("run", "params", "tokens", "flops", "task", "shots", "metric", "value", "stderr", "baseline", "seed"),
     *("protocol", "size", "params_no_embedding", "precision", "items", "shots_used", "primary", "synthetic"),
-    *("truncated", "max_tokens", "epochs"),
+    *("truncated", "max_tokens", "epochs", "job", "objective"),
 )
 
 

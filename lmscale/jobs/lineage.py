@@ -1,0 +1,103 @@
+"""Pre-trains with several objectives at equal compute, then fine-tunes every run on the same tasks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Annotated
+
+from etils import epath
+
+from lmscale import results
+from lmscale.errors import UserError, require_positive
+from lmscale.finetuning.settings import TaskSettings
+from lmscale.finetuning.splits import read_splits
+from lmscale.finetuning.tasks import find_task
+from lmscale.jobs import finetune, pretrain
+from lmscale.jobs.request import Request
+from lmscale.jobs.run_settings import RunSettings
+from lmscale.jobs.settings import Flat, build, flatten
+from lmscale.jobs.sweep import expand
+from lmscale.jobs.training import conclude, run_sweep
+from lmscale.parallel import hosts
+from lmscale.report.sweep import group_by
+
+
+@dataclass(frozen=True)
+class ProbeSettings:
+    tasks: Annotated[tuple[str, ...], "The published or built-in tasks that every run is fine-tuned on."] = ()
+    data_dir: Annotated[str | None, "Where their files are, as `files.data_dir` in fine-tuning."] = None
+    limit: Annotated[int | None, "Train on only this many examples of each task."] = None
+    dev_limit: Annotated[int | None, "Score only this many."] = None
+    epochs: Annotated[float, "Passes over the examples."] = 3.0
+    batch_size: Annotated[int, "Examples per update."] = 32
+    learning_rate: Annotated[float, "Peak rate, the same for every run."] = 1e-4
+    dropout: Annotated[float, "On embeddings, branches and attention weights."] = 0.1
+
+    def __post_init__(self) -> None:
+        require_positive("finetune", self, "limit dev_limit epochs batch_size learning_rate")
+
+
+@dataclass(frozen=True)
+class Settings(RunSettings):
+    finetune: ProbeSettings = field(default_factory=ProbeSettings)
+
+
+def run(request: Request) -> int:
+    if any(name.startswith("sweep.finetune.") for name in request.overrides):
+        raise UserError("finetune.* cannot be swept here: sweep configs/finetune.py over the finished runs.")
+    settings = expand(request, Settings)[0].settings
+    if not settings.finetune.tasks:
+        raise UserError("finetune.tasks names no task to compare the runs on.")
+    tasks = {task: _task_settings(settings.finetune, task) for task in settings.finetune.tasks}
+    for task, values in tasks.items():  # now, so that a missing file costs no pre-training
+        read_splits(find_task(task), build(TaskSettings, values), trains=True)
+
+    config = {name: value for name, value in request.config.items() if name != "finetune"}
+    overrides = {name: value for name, value in request.overrides.items() if not name.startswith("finetune.")}
+    code = run_sweep(pretrain.JOB, replace(request, config=config, overrides=overrides), stage_of="lineage")
+    if bases := hosts.from_primary(lambda: _pretrained(request.workdir)):
+        config = _recipe(settings) | {"runs": list(_entries(request.workdir, bases, tasks))}
+        code = (
+            run_sweep(finetune.JOB, replace(request, config=config, overrides={}), stage_of="lineage") or code
+        )
+    conclude(request.workdir)
+    return code
+
+
+def _task_settings(probe: ProbeSettings, task: str) -> Flat:
+    data_dir = probe.data_dir if find_task(task).files else None
+    return {"task": task, "files.data_dir": data_dir, "limit": probe.limit, "dev_limit": probe.dev_limit}
+
+
+def _recipe(settings: Settings) -> Flat:
+    probe = settings.finetune
+    return flatten({"mesh": asdict(settings.mesh), "report": asdict(settings.report)}) | {
+        "epochs": probe.epochs,
+        "train.batch_size": probe.batch_size,
+        "optimizer.learning_rate": probe.learning_rate,
+        "model.dropout": probe.dropout,
+        "model.attention_dropout": probe.dropout,
+    }
+
+
+def _pretrained(workdir: epath.Path) -> dict[str, list[str]]:
+    """The finished runs, by objective."""
+    runs = [
+        run for run in results.read_summaries(workdir) if run.job == "pretrain" and run.status == "finished"
+    ]
+    return {
+        name: [run.name for run in own] for name, own in group_by(runs, lambda run: run.objective).items()
+    }
+
+
+def _entries(
+    workdir: epath.Path, bases: Mapping[str, Sequence[str]], tasks: Mapping[str, Flat]
+) -> Iterator[Flat]:
+    """In an order in which neighbours share their compiled programs."""
+    untrained = "masked" if "masked" in bases else next(iter(bases))
+    for objective, names in bases.items():
+        for task, values in tasks.items():
+            for name in names:
+                yield values | {"name": f"{name}-{task}", "base": str(workdir / name)}
+            if objective == untrained:
+                start = {"base": str(workdir / names[0]), "from_scratch": True}
+                yield values | start | {"name": f"not_pretrained-{task}"}
