@@ -1,0 +1,9 @@
+"""Direct preference optimisation (Rafailov et al., 2023): dpo.py:MODEL --config.data.source=PATH."""
+
+from ml_collections import ConfigDict
+
+from lmscale.alignment.recipes import stage_config
+
+
+def get_config(argument: str = "") -> ConfigDict:
+    return stage_config("dpo", argument, tiny_stages=("sft", "dpo"))

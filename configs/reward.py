@@ -1,0 +1,9 @@
+"""A reward model from ranked answers: reward.py:MODEL --config.data.source=PATH."""
+
+from ml_collections import ConfigDict
+
+from lmscale.alignment.recipes import stage_config
+
+
+def get_config(argument: str = "") -> ConfigDict:
+    return stage_config("reward", argument, tiny_stages=("sft", "reward"))

@@ -1,0 +1,145 @@
+"""What PPO maximises: a reward run, a classifier's belief in a label, or a Python function. All read text."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from etils import epath
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from lmscale import results
+from lmscale.alignment.examples import Framing
+from lmscale.alignment.functions import ScoringFunction, find_function, names_function
+from lmscale.alignment.policy import Decoder
+from lmscale.alignment.preferences import rewards_at
+from lmscale.errors import UserError
+from lmscale.evaluation.network import padded, power_of_two
+from lmscale.loading import Source, find_model
+from lmscale.models.settings import Execution
+from lmscale.objectives.base import Batch, Variables
+from lmscale.parallel import hosts
+from lmscale.parallel.sharding import RULES
+from lmscale.training.batches import Feeder, over_rows
+from lmscale.training.checkpoints import checksum
+from lmscale.training.plan import MOST_TOKENS
+
+SHIFT = "reward_shift"  # the score of a reward run that is added to its head's output
+
+
+class Reward(Protocol):
+    @property
+    def fingerprint(self) -> Any: ...
+
+    def __call__(self, prompts: Sequence[str], answers: Sequence[str], mesh: Mesh) -> dict[str, np.ndarray]:
+        """ "reward", and anything else worth reporting, for each answer."""
+
+
+def find_reward(name: str, label: str | None = None) -> Reward:
+    if names_function(name):
+        reward: Reward = FunctionReward(find_function(name))
+    elif (source := find_model(name)).run_folder and _stored(source.run_folder)["job"] == "reward":
+        reward = LearnedReward(source)
+    else:
+        return ClassifierReward(source, label)
+    if label is not None:
+        raise UserError(f"reward_label is for a classifier, which {name} is not. Leave it out.")
+    return reward
+
+
+@dataclass(frozen=True)
+class FunctionReward:
+    function: ScoringFunction
+
+    @property
+    def fingerprint(self) -> str:
+        return self.function.fingerprint
+
+    def __call__(self, prompts: Sequence[str], answers: Sequence[str], mesh: Mesh) -> dict[str, np.ndarray]:
+        return {"reward": self.function(prompts, answers)}
+
+
+class ClassifierReward:
+    """The label's probability, for the prompt and the answer together. Being bounded, it rewards no excess."""
+
+    def __init__(self, source: Source, label: str | None) -> None:
+        weights = source.read_weights(None)
+        if "classes" not in weights.heads or len(weights.labels) < 2:
+            raise UserError(
+                f"{source.origin} is neither a run of reward.py nor a classifier, so it gives no reward."
+            )
+        matches = [known for known in weights.labels if known.casefold() == (label or "").casefold()]
+        if label not in weights.labels and len(matches) != 1:
+            raise UserError(
+                f"Say which label of {source.origin} to reward: reward_label is one of {', '.join(weights.labels)}."
+            )
+        self.source, self.label = source, label if label in weights.labels else matches[0]
+        self.fingerprint = [checksum(weights.params), checksum(weights.heads), self.label]
+
+    @functools.cached_property
+    def _classifier(self) -> Any:
+        return self.source.load()
+
+    def __call__(self, prompts: Sequence[str], answers: Sequence[str], mesh: Mesh) -> dict[str, np.ndarray]:
+        texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
+        beliefs = [dict(pairs) for pairs in self._classifier.classify(texts)]
+        return {
+            "reward": np.array([belief[self.label] for belief in beliefs]),
+            "label_share": np.array([belief[self.label] == max(belief.values()) for belief in beliefs]),
+        }
+
+
+class LearnedReward:
+    def __init__(self, source: Source) -> None:
+        assert source.run_folder
+        summary = results.read_summary(source.run_folder)
+        shifts = [score.value for score in (summary.scores if summary else ()) if score.metric == SHIFT]
+        if not shifts:
+            raise UserError(f"The reward run {source.origin} has not finished. Repeat its command first.")
+        start_token = _stored(source.run_folder)["settings"]["start_token"]
+        self.source, self.shift = source, shifts[0]
+        self._framing = Framing(source.tokenizer, start_token, source.model.context)
+        self._placed: dict[Mesh, tuple[Decoder, Variables]] = {}
+
+    @functools.cached_property
+    def fingerprint(self) -> list[Any]:
+        weights = self.source.read_weights(None)
+        return [checksum(weights.params), checksum(weights.heads), self.shift]
+
+    def __call__(self, prompts: Sequence[str], answers: Sequence[str], mesh: Mesh) -> dict[str, np.ndarray]:
+        if mesh not in self._placed:
+            weights = self.source.read_weights(mesh)
+            execution = Execution(mesh.devices.flat[0].platform, weights.precision)
+            decoder = Decoder(weights.model, execution, weights.live_vocab, "float32")
+            self._placed[mesh] = decoder, Variables(weights.params | {"heads": weights.heads})
+        pairs = list(zip(prompts, answers, strict=True))
+        return {"reward": head_outputs(*self._placed[mesh], self._framing, pairs, mesh) + self.shift}
+
+
+def head_outputs(
+    decoder: Decoder, variables: Variables, framing: Framing, pairs: Sequence[tuple[str, str]], mesh: Mesh
+) -> np.ndarray:
+    """A reward model's, unshifted, for prompts and answers. A text that is too long loses its start."""
+    texts = [
+        (framing.opening(prompt) + answer + framing.end)[-framing.room :]
+        for prompt, answer in framing.exchanges(pairs)
+    ]
+    length = min(power_of_two(max(32, *map(len, texts))), framing.room)
+    rows = {"tokens": padded(texts, length), "last": np.array([len(text) - 1 for text in texts], np.int32)}
+    sharding = NamedSharding(mesh, PartitionSpec(None, RULES["batch"]))
+    feeder = Feeder(lambda numbers: {name: x[numbers] for name, x in rows.items()}, sharding)
+    shards = mesh.size // mesh.shape["tensor"]
+    per_shard = min(MOST_TOKENS[decoder.execution.platform] // 4 // length or 1, power_of_two(len(texts)))
+    with jax.set_mesh(mesh):
+        between = functools.partial(hosts.doing, "scoring answers")
+        return over_rows(_read_head, decoder, variables, feeder, len(texts), per_shard * shards, between)
+
+
+def _read_head(decoder: Decoder, variables: Variables, rows: Batch) -> jax.Array:
+    return rewards_at(decoder, variables.params, rows, rows["last"])
+
+
+def _stored(folder: epath.Path) -> dict[str, Any]:
+    return {"job": "pretrain"} | results.read_versioned(folder / "config.json")
