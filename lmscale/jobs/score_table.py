@@ -17,7 +17,9 @@ def print_scores(summaries: Sequence[RunSummary]) -> None:
         _column("task", [_task(score, rows.values()) for score in rows.values()], str.ljust),
         _column("shots", ["" if score.shots is None else str(score.shots) for score in rows.values()]),
         _column("metric", [score.metric for score in rows.values()], str.ljust),
-        _column("baseline", [_number(score.baseline) for score in rows.values()]),
+        _column(
+            "baseline", [_shared_baseline([own[key] for own in runs.values() if key in own]) for key in rows]
+        ),
     ]
     room = shutil.get_terminal_size((110, 24)).columns
     tables: list[list[list[str]]] = []
@@ -32,6 +34,11 @@ def print_scores(summaries: Sequence[RunSummary]) -> None:
     for run in summaries:
         if run.status in ("diverged", "failed"):
             print(f"{run.name} {run.status}: {run.reason}")
+
+
+def _shared_baseline(scores: Sequence[Score]) -> str:
+    shown = {_number(score.baseline) for score in scores}
+    return shown.pop() if len(shown) == 1 else "varies"
 
 
 def _is_headline(score: Score) -> bool:
