@@ -20,6 +20,7 @@ from lmscale.data.split import FEW_DOCUMENTS, Passage, Split, choose_split, keys
 from lmscale.data.store import StreamWriter
 from lmscale.data.subwords import train_bpe, train_wordpiece
 from lmscale.data.tokenizer import CORES, SENTENCE_CHARS, HubTokenizer, SentencePieceTokenizer, Tokenizer
+from lmscale.data.whole_units import train_characters, train_words
 from lmscale.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -99,8 +100,10 @@ def train_tokenizer(texts: Sequence[str], settings: DataSettings) -> Tokenizer:
     tokenizer: Tokenizer
     if settings.tokenizer == "wordpiece":
         tokenizer = train_wordpiece(texts, size, settings.cased)
-    elif settings.tokenizer == "bpe":
-        tokenizer = train_bpe(texts, size)
+    elif train := {"bpe": train_bpe, "words": train_words, "characters": train_characters}.get(
+        settings.tokenizer
+    ):
+        tokenizer = train(texts, size)
     else:
         tokenizer = SentencePieceTokenizer.train(texts, size)
     if tokenizer.vocab_size < size:

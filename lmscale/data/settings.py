@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from lmscale.errors import UserError
 
-_LEAST_PIECES = {"sentencepiece": 259, "wordpiece": 256, "bpe": 261}  # of the tokenizers that are trained
+# Of the tokenizers that are trained.
+_LEAST_PIECES = {"sentencepiece": 259, "wordpiece": 256, "bpe": 261, "words": 517, "characters": 517}
 UNIT_SETTINGS = {"phrase": "data.phrases", "entity": "data.entities"}
 
 
@@ -39,8 +40,8 @@ class DataSettings:
     text_field: Annotated[str, "The field of a record that holds its text."] = "text"
     tokenizer: Annotated[
         str,
-        "sentencepiece, wordpiece or bpe (trained on the corpus), bytes, a Hugging Face name or folder, "
-        "or a run's folder.",
+        "sentencepiece, wordpiece, bpe, words or characters (trained on the corpus), bytes, a Hugging Face name "
+        "or folder, or a run's folder.",
     ] = "sentencepiece"
     vocab_size: Annotated[int, "How many pieces a tokenizer is trained to have."] = 32000
     cased: Annotated[bool, "Keep letter case and accents, which wordpiece otherwise removes."] = False

@@ -14,6 +14,7 @@ from lmscale.errors import UserError
 logger = logging.getLogger(__name__)
 
 _BERT_SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+BPE_SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 _MOST_UNKNOWN = 0.01  # of the characters
 
 
@@ -82,14 +83,19 @@ def train_bpe(texts: Sequence[str], vocab_size: int) -> HubTokenizer:
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    mask = tokenizers.AddedToken("<mask>", lstrip=True, special=True)  # it stands for a word with its space
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
-        special_tokens=["<s>", "<pad>", "</s>", "<unk>", mask],
+        special_tokens=BPE_SPECIALS,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     backend.train_from_iterator(texts, trainer)
+    return with_bpe_specials(backend)
+
+
+def with_bpe_specials(backend: tokenizers.Tokenizer) -> HubTokenizer:
+    mask = tokenizers.AddedToken("<mask>", lstrip=True, special=True)  # it stands for a word with its space
+    backend.add_special_tokens([*BPE_SPECIALS[:-1], mask])
     spellings = {"cls": "<s>", "sep": "</s>", "mask": "<mask>", "pad": "<pad>"}
     specials = {name: backend.token_to_id(spelling) for name, spelling in spellings.items()}
     backend.post_processor = processors.RobertaProcessing(

@@ -257,7 +257,11 @@ class HubTokenizer(Tokenizer):
 
         def spell(piece: str) -> bytes:
             if byte_level:
-                return piece.translate(_BYTE_OF_CHARACTER).encode("latin-1", errors="replace")
+                return (
+                    piece.removeprefix(prefix or "")
+                    .translate(_BYTE_OF_CHARACTER)
+                    .encode("latin-1", errors="replace")
+                )
             if model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", piece):
                 return bytes.fromhex(piece[3:5])
             if suffix:

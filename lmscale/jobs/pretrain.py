@@ -15,6 +15,7 @@ from etils import epath
 from lmscale import files
 from lmscale.data import sources
 from lmscale.data.corpus import Corpus, check_source, prepare_corpus
+from lmscale.data.forms import check_font
 from lmscale.data.settings import DataSettings
 from lmscale.data.tokenizer import Tokenizer
 from lmscale.errors import UserError
@@ -63,7 +64,8 @@ class Pretraining(Course):
         self.notes = [
             f"The corpus {settings.data.source or 'builtin'} has {corpus.train_tokens:,} training and "
             f"{corpus.validation_tokens:,} validation tokens; {corpus.remainder(length):,} "
-            "fill no row and are left out."
+            "fill no row and are left out.",
+            *check_font(plan.model, corpus),
         ]
         # A few rows now, so that an unsuitable corpus is refused before any run starts.
         accuracies = [name for name in self.method.held_out(1).baselines if name.endswith(("acc", "auc"))]
@@ -172,7 +174,7 @@ def existing(names: Sequence[str | None]) -> list[str]:
 def _local_inputs(settings: RunSettings) -> list[str]:
     data_dir = settings.eval.data_dir
     local = [data_dir] if data_dir and not files.is_remote(data_dir) else []
-    return corpus_inputs(settings.data) + local + existing(settings.eval.tasks)
+    return corpus_inputs(settings.data) + local + existing([*settings.eval.tasks, settings.model.font])
 
 
 JOB = TrainingJob(

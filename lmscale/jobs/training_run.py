@@ -16,6 +16,7 @@ from etils import epath
 from jax.sharding import Mesh
 
 from lmscale import files, results
+from lmscale.data.forms import written_forms
 from lmscale.jobs.course import Course, Outcome, Snapshot
 from lmscale.jobs.run_settings import TrainingSettings
 from lmscale.jobs.workdir import RunConfig, stored_configs
@@ -77,7 +78,7 @@ class Run:
     def _score_untrained(self) -> Outcome:
         hosts.doing("the start of a run", may_take_long=True)
         with jax.set_mesh(self._mesh):
-            variables = self.trainer.start(self.settings.seed, self.course.starting_values()).variables
+            variables = self.trainer.start(self.settings.seed, self._starting_values()).variables
         snapshot = self._snapshot(0, variables, self.folder)
         validated, outcome = self.course.validate(snapshot), self.course.score(snapshot)
         return outcome._replace(scores=[*validated, *outcome.scores])
@@ -101,7 +102,7 @@ class Run:
         lines = self._lines_up_to(epath.Path(checkpoint).parent.parent, start) if start else []
         hosts.doing("the start of a run", may_take_long=True)
         abstract = self.trainer.abstract_state
-        given = self.course.starting_values() if not start or abstract.variables.frozen else None
+        given = self._starting_values() if not start or abstract.variables.frozen else None
         with jax.set_mesh(self._mesh):
             if start:
                 state = checkpoints.restore_state(
@@ -133,6 +134,15 @@ class Run:
                 self._refreshed,
             )
             return loop.run(state, start)
+
+    def _starting_values(self) -> Variables | None:
+        """A model that reads spellings or glyphs, and has none from a base, gets those of the run's tokenizer."""
+        given = self.course.starting_values()
+        params = given.params if given else {}
+        if "forms" not in self.trainer.abstract_state.variables.params or "forms" in params:
+            return given
+        forms = written_forms(self.plan.model, self.course.tokenizer)
+        return (given or Variables({}))._replace(params={**params, "forms": forms})
 
     def _refreshed(self, step: int, state: TrainState) -> TrainState:
         # No stop is looked for here: the loop takes it after the step, and saves.

@@ -11,7 +11,7 @@ from lmscale.models.settings import Execution, ModelSettings
 from lmscale.objectives.cross_entropy import chunk_tokens
 from lmscale.parallel.hardware import GIB
 from lmscale.parallel.mesh import MeshShape, this_machine
-from lmscale.scaling.accounting import Workload, block_matrix_params, count_params
+from lmscale.scaling.accounting import Workload, block_matrix_params, count_params, reader_activations
 
 # The rest is left for the estimate's error, the runtime and fragmentation.
 USABLE_SHARE = 0.8
@@ -80,6 +80,7 @@ def training_memory(
     per_token = workload.activations * sum(
         _bytes_per_token(stack, shape.tensor, execution, one) for stack in stacks
     )
+    per_token += 1.5 * size * len(stacks) * reader_activations(model)
     return Memory(state, gradients, tokens * per_token + 2 * size * logits)
 
 
@@ -95,6 +96,9 @@ def _dividing(width: int, *axes: int) -> int:
 
 def _bytes_per_token(model: ModelSettings, tensor: int, execution: Execution, one: Pass) -> float:
     size = 2 if execution.precision == "bfloat16" else 4
+    if model.is_lstm:  # A step keeps about a dozen float32 values for each cell, and the gates' gradients.
+        layers = model.layers if execution.remat == "none" else 1
+        return 2 * model.mlp_dim * (48 * layers + 8 * size)
     projected = (2 * model.width + 2 * model.num_kv_heads * model.head_dim) / tensor
     hidden = (1 + model.gated) * model.mlp_dim / tensor
     seen = min(one.length, (one.length + query_block(one.length)) / 2) if model.causal else one.length
