@@ -169,6 +169,5 @@ def _base_of(folder: epath.Path, origin: str) -> Source:
 
 def _imported(origin: str, folder: epath.Path) -> Source:
     found = importing.open_checkpoint(origin, folder)
-    return Source(
-        origin, found.model, found.tokenizer, "float32", found.start_ids, lambda _: found.read_weights()
-    )
+    model = found.description.model
+    return Source(origin, model, found.tokenizer, "float32", found.start_ids, lambda _: found.read_weights())

@@ -3,17 +3,17 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 
 from lmscale import files
 from lmscale.errors import UserError
-from lmscale.hub.architectures import ARCHITECTURES, Architecture
+from lmscale.hub.architectures import ARCHITECTURES, Architecture, ModelClass
 from lmscale.models.settings import ModelSettings
 
-# In any architecture: packed weights, the repository's own model code, and attention to later tokens.
-ALWAYS_ASSUMED = {"quantization_config": None, "auto_map": None, "is_causal": True, "rope_type": "default"}
+# In any architecture: packed weights, the repository's own model code, and scaled rotary positions.
+ALWAYS_ASSUMED = {"quantization_config": None, "auto_map": None, "rope_type": "default"}
 DERIVED = ("mlp_width", "kv_heads")  # may be null
 # transformers lets these names override an architecture's own: their name -> attribute of ModelSettings.
 SYNONYMS = {
@@ -23,7 +23,18 @@ SYNONYMS = {
     "max_position_embeddings": "context",
     "rope_theta": "rotary_base",
     "partial_rotary_factor": "rotary_fraction",
+    "is_causal": "causal",
 }
+LABELLED = {"classes", "tokens"}  # the heads whose outputs have names
+
+
+class Description(NamedTuple):
+    """All that config.json says."""
+
+    architecture: Architecture
+    model_class: ModelClass
+    model: ModelSettings
+    labels: tuple[str, ...]
 
 
 @contextlib.contextmanager
@@ -34,17 +45,49 @@ def naming(name: str) -> Iterator[None]:
         raise UserError(f"Cannot import {name}: {error}") from error
 
 
-def read_folder(name: str, folder: epath.Path) -> tuple[Architecture, ModelSettings]:
+def read_folder(name: str, folder: epath.Path) -> Description:
     with naming(name):
         if not (folder / "config.json").exists():
             raise UserError("it has no config.json.")
         config = files.read_json(folder / "config.json")
         try:
-            return architecture_of(config), read_config(config)
+            return _describe(config)
         except UserError:
             raise
         except (TypeError, ValueError, AttributeError) as error:
             raise UserError(f"config.json holds a value of the wrong type ({error}).") from error
+
+
+def _describe(config: Mapping[str, Any]) -> Description:
+    architecture, model = architecture_of(config), read_config(config)
+    named = (each for each in architecture.classes if each.name in (config.get("architectures") or ()))
+    model_class = next(named, architecture.classes[0])
+    if not model_class.predicts_text:  # it has no output layer of its own
+        model = dataclasses.replace(model, tied=True)
+    labels = _read_labels(config) if model_class.heads & LABELLED else ()
+    return Description(architecture, model_class, model, labels)
+
+
+def _read_labels(config: Mapping[str, Any]) -> tuple[str, ...]:
+    names = {int(index): str(name) for index, name in (config.get("id2label") or {}).items()}
+    if sorted(names) != list(range(len(names))):
+        raise UserError(f"id2label must number its labels from 0, not as {sorted(names)}.")
+    labels = tuple(name for _, name in sorted(names.items())) or unnamed(config.get("num_labels", 2))
+    if len(labels) > 1 and config.get("problem_type") not in (None, "single_label_classification"):
+        raise UserError(
+            f"problem_type={config['problem_type']!r} is not supported: a head gives one class or one number."
+        )
+    return labels
+
+
+def unnamed(count: int) -> tuple[str, ...]:
+    """What transformers calls outputs that have no names."""
+    return tuple(f"LABEL_{index}" for index in range(count))
+
+
+def write_labels(labels: tuple[str, ...]) -> dict[str, Any]:
+    config = {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
+    return config if labels else {}
 
 
 def architecture_of(config: Mapping[str, Any]) -> Architecture:
@@ -69,16 +112,9 @@ def read_config(config: Mapping[str, Any]) -> ModelSettings:
             raise UserError(f"{name}={value!r} is not one of {', '.join(key.words)}.")
         if not _same_kind(value, key.default) and not (value is None and key.setting in DERIVED):
             raise UserError(f"{name}={value!r} is of the wrong type.")
+        value = value - key.surplus if key.surplus else value
         values[key.setting] = key.words[value] if key.words else value
-    if architecture.layer_kinds:
-        name, dense, banded = architecture.layer_kinds
-        runs = config.get(name) or [[[dense, banded], 12]]
-        kinds = [kind for pattern, repeats in runs for kind in pattern * repeats]
-        if kinds == [dense] * values["layers"]:
-            values["window"] = None
-        elif kinds != ([dense, banded] * values["layers"])[: values["layers"]]:
-            raise UserError(f"{name}={runs} is not supported: layers must alternate {dense} and {banded}.")
-    model = ModelSettings(**values)
+    model = ModelSettings(**{**values, **architecture.read(config, values)})
 
     if set(config.get("layer_types") or ()) - {"full_attention"}:
         raise UserError(f"layer_types={config['layer_types']} is not supported: only full_attention is.")
@@ -93,22 +129,16 @@ def read_config(config: Mapping[str, Any]) -> ModelSettings:
 def write_config(architecture: Architecture, model: ModelSettings) -> dict[str, Any]:
     """As much of the model as the architecture has keys for; reading it back shows what was lost."""
     model = explicit(model)
-    config: dict[str, Any] = {
-        "model_type": architecture.model_type,
-        "architectures": [architecture.causal_lm],
-    }
+    config: dict[str, Any] = {"model_type": architecture.model_type}
     config |= {name: value for name, value in _implied(architecture, model).items() if value is not None}
     for name, key in architecture.keys.items():
         value = getattr(model, key.setting)
         if key.words:
             value = next((theirs for theirs, ours in key.words.items() if ours == value), None)
         if value is not None:
+            value = value + key.surplus if key.surplus else value
             config[name] = float(value) if isinstance(key.default, float) else value
-    config |= {name: float(getattr(model, setting)) for name, setting in architecture.dropouts.items()}
-    if architecture.layer_kinds:
-        name, dense, banded = architecture.layer_kinds
-        config[name] = [[[banded if model.window_of(layer) else dense for layer in range(model.layers)], 1]]
-    return config
+    return {**config, **architecture.write(model)}
 
 
 def explicit(model: ModelSettings) -> ModelSettings:

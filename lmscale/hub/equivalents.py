@@ -25,12 +25,12 @@ class Equivalent(NamedTuple):
 def find_equivalent(
     model: ModelSettings, params: FlatParams
 ) -> tuple[Architecture, ModelSettings, FlatParams]:
-    candidates = [_nearest(architecture, model, params) for architecture in ARCHITECTURES.values()]
+    candidates = [_nearest(architecture, model, params) for architecture in list(ARCHITECTURES.values())[:6]]
     best = min(candidates, key=lambda each: (len(each.obstacles), each.rewrites))
     if best.obstacles:
         nearest = [each for each in candidates if len(each.obstacles) == len(best.obstacles)]
         lacks = (
-            f"{each.architecture.causal_lm} cannot have "
+            f"{each.architecture.classes[0].name} cannot have "
             + " or ".join(f"model.{name}={getattr(model, name)}" for name in each.obstacles)
             for each in nearest
         )

@@ -40,10 +40,11 @@ def export_model(
     stamp = files.fingerprint([weights.fingerprint, tokenizer.fingerprint, start_token])
     config = configs.write_config(architecture, model) | {
         **dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.end_id),
+        "architectures": [architecture.classes[0].name],
         "dtype": "float32",
         STAMP: stamp,
     }
-    shards = _shards(tensors.slots(architecture, model), shard_bytes)
+    shards = _shards(tensors.slots(architecture, model, architecture.classes[0].modules, 0), shard_bytes)
     small = vocabularies.tokenizer_files(tokenizer, model.context, start_token)
     if len(shards) > 1:
         total = sum(_bytes(slot) for slots in shards.values() for slot in slots.values())

@@ -8,7 +8,7 @@ import re
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -19,20 +19,32 @@ from lmscale import files
 from lmscale.data.tokenizer import HubTokenizer
 from lmscale.errors import UserError
 from lmscale.hub import configs, snapshots, tensors
-from lmscale.hub.architectures import Architecture
-from lmscale.models.settings import ModelSettings
+from lmscale.hub.architectures.table import Modules, heads_of
+from lmscale.hub.configs import Description
 from lmscale.models.weights import Weights
 
 # Causal masks, rotary frequencies and counters that older versions of transformers saved but never learn.
-BUFFERS = re.compile(r"(.*\.(attn|attention)\.(masked_)?bias|.*rotary_emb\.inv_freq|(.*\.)?position_ids)")
+BUFFERS = re.compile(
+    r"(.*\.(attn|attention)\.(masked_)?bias|.*rotary_emb\.inv_freq|(.*\.)?(position_ids|version))"
+)
 FLOATS = ("F64", "F32", "F16", "BF16")
+OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+class Stored(NamedTuple):
+    """A tensor in an open file."""
+
+    file: Any
+    name: str
+
+    def read(self) -> np.ndarray:
+        return self.file.get_tensor(self.name)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    architecture: Architecture
-    model: ModelSettings
+    description: Description
     tokenizer: HubTokenizer
     paths: Sequence[epath.Path]
 
@@ -43,21 +55,20 @@ class Checkpoint:
         return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
 
     def read_weights(self) -> Weights:
+        model, labels = self.description.model, self.description.labels
         with configs.naming(self.name), _open_tensors(self.paths) as stored:
-            params = _read_params(self.model, _match(self.architecture, self.model, stored), stored)
-        digests = {path: hashlib.sha256(value.data).hexdigest() for path, value in params.items()}
-        return Weights(
-            model=self.model,
-            params=traverse_util.unflatten_dict(params, sep="/"),
-            live_vocab=self.model.vocab,
-            precision="float32",
-            fingerprint=files.fingerprint([dataclasses.asdict(self.model), digests]),
-        )
+            flat = _read_params(self.description, stored)
+        digests = {path: hashlib.sha256(value.data).hexdigest() for path, value in flat.items()}
+        params = traverse_util.unflatten_dict(flat, sep="/")
+        heads = params.pop("heads", {})
+        fingerprint = files.fingerprint([dataclasses.asdict(model), digests, labels])
+        return Weights(model, params, model.vocab, "float32", fingerprint, heads, labels)
 
 
 def open_checkpoint(name: str, folder: epath.Path) -> Checkpoint:
     """Checks the config, the tokenizer, and every tensor's name and shape."""
-    architecture, model = configs.read_folder(name, folder)
+    description = configs.read_folder(name, folder)
+    model = description.model
     with configs.naming(name):
         tokenizer = HubTokenizer.from_pretrained(folder)
         if (options := folder / "tokenizer_config.json").exists():
@@ -72,14 +83,13 @@ def open_checkpoint(name: str, folder: epath.Path) -> Checkpoint:
         paths = snapshots.weight_files(folder)
         if not files.is_remote(folder):  # a bucket's files would have to be copied twice
             with _open_tensors(paths) as stored:
-                _match(architecture, model, stored)
-    return Checkpoint(name, architecture, model, tokenizer, paths)
+                _match(description, stored)
+    return Checkpoint(name, description, tokenizer, paths)
 
 
 @contextlib.contextmanager
-def _open_tensors(paths: Sequence[epath.Path]) -> Iterator[dict[str, Any]]:
-    """Each tensor's name and the open file that holds it."""
-    stored: dict[str, Any] = {}
+def _open_tensors(paths: Sequence[epath.Path]) -> Iterator[dict[str, Stored]]:
+    stored: dict[str, Stored] = {}
     with contextlib.ExitStack() as stack:
         for path in paths:
             local = os.fspath(path)
@@ -90,47 +100,81 @@ def _open_tensors(paths: Sequence[epath.Path]) -> Iterator[dict[str, Any]]:
                 file = stack.enter_context(safetensors.safe_open(local, "numpy"))
             except safetensors.SafetensorError as error:
                 raise UserError(f"{path} is damaged ({error}). Copy or download it again.") from error
-            _refuse("are in two shards", stored.keys() & set(file.keys()))
-            stored |= dict.fromkeys(file.keys(), file)
+            own = {_modern(name): Stored(file, name) for name in file.keys()}  # noqa: SIM118
+            _refuse("are in two shards", stored.keys() & own.keys())
+            stored |= own
         yield stored
 
 
-def _match(
-    architecture: Architecture, model: ModelSettings, stored: dict[str, Any]
-) -> dict[str, tensors.Slot]:
-    """The place of each stored tensor, judged by the files' headers alone."""
-    if model.layers > len(stored):
-        raise UserError(f"config.json has {model.layers} layers, but there are only {len(stored)} tensors.")
-    if "lm_head.weight" in stored:  # transformers 5 can save every architecture's under this name
-        architecture = dataclasses.replace(architecture, output="lm_head")
-    slots = tensors.slots(architecture, model)
-    output = f"{architecture.output}.weight"
-    if not any(name.startswith(architecture.prefix) for name in stored):
-        slots = {name.removeprefix(architecture.prefix): slot for name, slot in slots.items()}
-    if model.tied and output in stored:  # a tied table may be stored under either name, or both
-        embedding = next(name for name, slot in slots.items() if slot.paths == ("embedding",))
-        slots[output] = slots.pop(embedding) if embedding not in stored else slots[embedding]
+def _modern(name: str) -> str:
+    return re.sub("|".join(OLD_NAMES), lambda old: OLD_NAMES[old[0]], name)
 
-    _refuse("are missing", slots.keys() - stored.keys())
-    _refuse("are unexpected", [name for name in stored.keys() - slots.keys() if not BUFFERS.fullmatch(name)])
-    for name, slot in slots.items():
-        header = stored[name].get_slice(name)
+
+def _top(description: Description, names: Collection[str]) -> Modules:
+    """The modules of its class, and any other head that it holds, as BERT's checkpoints hold the pooler."""
+    architecture, model_class, model, _ = description
+    top = dict(model_class.modules)
+    for spare in architecture.spare_heads:
+        held = any(name.rpartition(".")[0] in spare for name in names)
+        if held and not heads_of(spare) & heads_of(top):
+            top |= spare
+    if "masked" in heads_of(top) and architecture.masked_activation not in (None, model.activation):
+        raise UserError(f"hidden_act must be {architecture.masked_activation}, as in its masked-token head.")
+    return top
+
+
+def _match(description: Description, stored: dict[str, Stored]) -> tuple[Modules, dict[str, tensors.Slot]]:
+    """The modules on top of the body, and the place of each stored tensor, judged by the files' headers alone."""
+    architecture, model_class, model, labels = description
+    if (layers := model.layers + (model.encoder_layers or 0)) > len(stored) and model.shared == "none":
+        raise UserError(f"config.json has {layers} layers, but there are only {len(stored)} tensors.")
+    bare = not any(name.startswith(architecture.prefix) for name in stored)
+    outside = {*model_class.modules, *(name for spare in architecture.spare_heads for name in spare)}
+    full = {
+        name: architecture.prefix + name if bare and name.rpartition(".")[0] not in outside else name
+        for name in stored
+    }
+    top = _top(description, full.values())
+    slots = tensors.slots(architecture, model, top, len(labels))
+    places = dict(slots)
+    if model.tied:
+        embedding = next(slot for slot in slots.values() if slot.paths == ("embedding",))
+        places |= {f"{name}.weight": embedding for name in top if top[name].paths == "unembedding"}
+    places |= {copy: places[name] for copy, name in architecture.copies.items() if name in places}
+
+    # A tied tensor may be stored under any of its names, or all.
+    found = {name: places[full[name]] for name in stored if full[name] in places}
+    filled = set(map(id, found.values()))
+    _refuse("are missing", [name for name, slot in slots.items() if id(slot) not in filled])
+    idle = {*outside, *architecture.unused} - top.keys()
+    unexpected = [
+        name
+        for name in stored.keys() - found.keys() - {*architecture.zeros}
+        if not BUFFERS.fullmatch(name) and full[name].rpartition(".")[0] not in idle
+    ]
+    _refuse(f"are unexpected in a {model_class.name}", unexpected)
+    for name, slot in found.items():
+        header = stored[name].file.get_slice(stored[name].name)
         if header.get_dtype() not in FLOATS:
             raise UserError(f"{name} holds {header.get_dtype()}; quantised weights are not supported.")
         if (shape := tuple(header.get_shape())) != slot.shape:
             raise UserError(f"{name} has shape {shape}, but config.json implies {slot.shape}.")
-    return slots
+    return top, found
 
 
-def _read_params(
-    model: ModelSettings, slots: dict[str, tensors.Slot], stored: dict[str, Any]
-) -> tensors.FlatParams:
-    tables = [name for name, slot in slots.items() if slot.paths == ("embedding",)]
-    if len(tables) == 2 and not np.array_equal(*(stored[name].get_tensor(name) for name in tables)):
-        raise UserError(f"tie_word_embeddings is true, but {' and '.join(tables)} differ. Set it to false.")
-    params = {path: np.zeros(shape, np.float32) for path, shape in tensors.param_shapes(model).items()}
+def _read_params(description: Description, stored: dict[str, Stored]) -> tensors.FlatParams:
+    top, slots = _match(description, stored)
+    zeros = stored.keys() & description.architecture.zeros
+    _refuse("must be zero, since lmscale has no such bias", [x for x in zeros if stored[x].read().any()])
+    shapes = tensors.all_shapes(description.model, top, len(description.labels))
+    params = {path: np.zeros(shape, np.float32) for path, shape in shapes.items()}
+    first_names: dict[int, str] = {}
     for name, slot in slots.items():
-        slot.put(params, stored[name].get_tensor(name))
+        first = first_names.setdefault(id(slot), name)
+        if first == name:
+            slot.put(params, stored[name].read())
+        elif not np.array_equal(stored[first].read(), stored[name].read()):
+            raise UserError(f"tie_word_embeddings is true, but {first} and {name} differ.")
     _refuse("hold NaN or infinity", [path for path, value in params.items() if not np.isfinite(value).all()])
     return params
 

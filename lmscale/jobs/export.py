@@ -39,5 +39,5 @@ def _export(request: Request, settings: Settings) -> None:
         architecture = export_model(weights, source.tokenizer, folder, start_token=start_token)
     except UserError as error:
         raise UserError(f"Cannot export {settings.model}: {error}") from error
-    logger.info("Exported %s as a %s.", settings.model, architecture.causal_lm)
+    logger.info("Exported %s as a %s.", settings.model, architecture.classes[0].name)
     print(folder)

@@ -1,67 +1,36 @@
-"""One table per Hugging Face architecture. Import reads it left to right, export right to left."""
+"""GPT-1 and its descendants."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
+from lmscale.errors import UserError
+from lmscale.hub.architectures.table import ACTIVATIONS, Architecture, Key, ModelClass, Module, linear
+from lmscale.models.settings import ModelSettings
 
-@dataclass(frozen=True)
-class Key:
-    """A key of config.json that holds one of our settings."""
-
-    setting: str
-    default: Any = None  # what transformers assumes when the key is absent
-    words: Mapping[str, str] | None = None  # their name for a choice -> ours; export takes the first
-    nested: str | None = None  # its name inside `rope_parameters`, where transformers 5 keeps it
-
-
-@dataclass(frozen=True)
-class Module:
-    """Where one of their modules lies in our parameter tree. Several paths are one fused projection."""
-
-    paths: str
-    transposed: bool = False  # torch's Linear is (outputs, inputs); GPT-2's Conv1D is as ours
-    by_head: bool = False  # fused head by head, not one projection after another
-    biased: bool = True  # if not, the bias that our model has there is zero
-
-
-@dataclass(frozen=True)
-class Architecture:
-    model_type: str
-    causal_lm: str
-    keys: Mapping[str, Key]
-    settings: Mapping[str, Any]  # what it always has, where that differs from our defaults
-    assumes: Mapping[str, Any]  # keys that change the mathematics, and the one value that we can express
-    prefix: str  # of every tensor but the output layer's; checkpoints of the bare model leave it out
-    modules: Mapping[str, Module]
-    layers: str
-    block: Mapping[str, Module]
-    output: str = "lm_head"
-    scales_attention: bool = True
-    # The key that lists each layer's kind as [[pattern, repeats], ...], and its words for dense and banded.
-    layer_kinds: tuple[str, str, str] | None = None
-    # Other keys that must agree with the settings: their name -> attribute of ModelSettings.
-    echoes: Mapping[str, str] = field(default_factory=dict)
-    absent: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes for such keys
-    # Written on export, for those who train further. Import is for inference and has no dropout.
-    dropouts: Mapping[str, str] = field(default_factory=lambda: {"attention_dropout": "attention_dropout"})
-
-
-def linear(paths: str, **options: bool) -> Module:
-    return Module(paths, transposed=True, **options)
-
-
-ACTIVATIONS = {
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu": "gelu",
-    "relu": "relu",
-    "relu2": "relu_squared",
-    "silu": "silu",
-    "swish": "silu",
-}
 QKV = "attention/query attention/key attention/value"
+
+
+def _classes(family: str, language_model: str = "ForCausalLM", output: str = "lm_head") -> list[ModelClass]:
+    return [
+        ModelClass(family + language_model, {output: Module("unembedding")}),
+        ModelClass(f"{family}ForSequenceClassification", {"score": linear("heads/classes", biased=False)}),
+    ]
+
+
+def _read_layer_kinds(config: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    runs, layers = config.get("attention_types") or [[["global", "local"], 12]], values["layers"]
+    kinds = [kind for pattern, repeats in runs for kind in pattern * repeats]
+    if kinds == ["global"] * layers:
+        return {"window": None}
+    if kinds != (["global", "local"] * layers)[:layers]:
+        raise UserError(f"attention_types={runs} is not supported: layers must alternate global and local.")
+    return {}
+
+
+def _write_layer_kinds(model: ModelSettings) -> dict[str, Any]:
+    kinds = ["local" if model.window_of(layer) else "global" for layer in range(model.layers)]
+    return {"attention_types": [[kinds, 1]]}
+
 
 _GPT_KEYS = {
     "n_layer": Key("layers", 12),
@@ -69,8 +38,10 @@ _GPT_KEYS = {
     "n_head": Key("heads", 12),
     "layer_norm_epsilon": Key("norm_epsilon", 1e-5),
     "tie_word_embeddings": Key("tied", True),
+    "embd_pdrop": Key("dropout", 0.1),
+    "resid_pdrop": Key("dropout", 0.1),
+    "attn_pdrop": Key("attention_dropout", 0.1),
 }
-_GPT_DROPOUTS = {"embd_pdrop": "dropout", "resid_pdrop": "dropout", "attn_pdrop": "attention_dropout"}
 _GPT_BLOCK = {
     "ln_1": Module("attention_norm"),
     "attn.c_attn": Module(QKV),
@@ -82,7 +53,11 @@ _GPT_BLOCK = {
 
 GPT2 = Architecture(
     model_type="gpt2",
-    causal_lm="GPT2LMHeadModel",
+    classes=[
+        *_classes("GPT2", "LMHeadModel"),
+        ModelClass("GPT2ForTokenClassification", {"classifier": linear("heads/tokens")}),
+        ModelClass("GPT2ForQuestionAnswering", {"qa_outputs": linear("heads/span")}),
+    ],
     keys={
         **_GPT_KEYS,
         "n_inner": Key("mlp_width"),
@@ -98,14 +73,13 @@ GPT2 = Architecture(
     },
     prefix="transformer.",
     modules={"wte": Module("embedding"), "wpe": Module("position_embedding"), "ln_f": Module("final_norm")},
-    layers="h",
+    layers="h.{}",
     block=_GPT_BLOCK,
-    dropouts=_GPT_DROPOUTS,
 )
 
 GPT1 = Architecture(
     model_type="openai-gpt",
-    causal_lm="OpenAIGPTLMHeadModel",
+    classes=_classes("OpenAIGPT", "LMHeadModel"),
     keys={
         **_GPT_KEYS,
         "n_positions": Key("context", 512),
@@ -119,14 +93,13 @@ GPT1 = Architecture(
     assumes={},
     prefix="transformer.",
     modules={"tokens_embed": Module("embedding"), "positions_embed": Module("position_embedding")},
-    layers="h",
+    layers="h.{}",
     block=_GPT_BLOCK,
-    dropouts=_GPT_DROPOUTS,
 )
 
 GPT_NEO = Architecture(
     model_type="gpt_neo",
-    causal_lm="GPTNeoForCausalLM",
+    classes=_classes("GPTNeo"),
     keys={
         "num_layers": Key("layers", 24),
         "hidden_size": Key("width", 2048),
@@ -138,12 +111,15 @@ GPT_NEO = Architecture(
         "layer_norm_epsilon": Key("norm_epsilon", 1e-5),
         "activation_function": Key("activation", "gelu_new", ACTIVATIONS),
         "tie_word_embeddings": Key("tied", True),
+        "embed_dropout": Key("dropout", 0.0),
+        "resid_dropout": Key("dropout", 0.0),
+        "attention_dropout": Key("attention_dropout", 0.0),
     },
     settings={},
     assumes={},
     prefix="transformer.",
     modules=GPT2.modules,
-    layers="h",
+    layers="h.{}",
     block={
         "ln_1": Module("attention_norm"),
         "attn.attention.q_proj": linear("attention/query", biased=False),
@@ -155,17 +131,13 @@ GPT_NEO = Architecture(
         "mlp.c_proj": linear("mlp/down"),
     },
     scales_attention=False,
-    layer_kinds=("attention_types", "global", "local"),
-    dropouts={
-        "embed_dropout": "dropout",
-        "resid_dropout": "dropout",
-        "attention_dropout": "attention_dropout",
-    },
+    read=_read_layer_kinds,
+    write=_write_layer_kinds,
 )
 
 GPT_NEOX = Architecture(
     model_type="gpt_neox",
-    causal_lm="GPTNeoXForCausalLM",
+    classes=_classes("GPTNeoX", output="embed_out"),
     keys={
         "num_hidden_layers": Key("layers", 44),
         "hidden_size": Key("width", 6144),
@@ -179,12 +151,14 @@ GPT_NEOX = Architecture(
         "use_parallel_residual": Key("parallel_block", True),
         "hidden_act": Key("activation", "gelu", ACTIVATIONS),
         "tie_word_embeddings": Key("tied", False),
+        "hidden_dropout": Key("dropout", 0.0),
+        "attention_dropout": Key("attention_dropout", 0.0),
     },
     settings={"positions": "rotary"},
     assumes={"attention_bias": True},
     prefix="gpt_neox.",
     modules={"embed_in": Module("embedding"), "final_layer_norm": Module("final_norm")},
-    layers="layers",
+    layers="layers.{}",
     block={
         "input_layernorm": Module("attention_norm"),
         "attention.query_key_value": linear(QKV, by_head=True),
@@ -193,8 +167,7 @@ GPT_NEOX = Architecture(
         "mlp.dense_h_to_4h": linear("mlp/up"),
         "mlp.dense_4h_to_h": linear("mlp/down"),
     },
-    output="embed_out",
-    dropouts={"hidden_dropout": "dropout", "attention_dropout": "attention_dropout"},
+    copies={"lm_head.weight": "embed_out.weight"},
 )
 
 _LLAMA_KEYS = {
@@ -205,11 +178,12 @@ _LLAMA_KEYS = {
     "rms_norm_eps": Key("norm_epsilon", 1e-6),
     "hidden_act": Key("activation", "silu", ACTIVATIONS),
     "tie_word_embeddings": Key("tied", False),
+    "attention_dropout": Key("attention_dropout", 0.0),
 }
 
 LLAMA = Architecture(
     model_type="llama",
-    causal_lm="LlamaForCausalLM",
+    classes=_classes("Llama"),
     keys={
         **_LLAMA_KEYS,
         "num_key_value_heads": Key("kv_heads"),
@@ -222,7 +196,7 @@ LLAMA = Architecture(
     assumes={"rope_interleaved": False, "partial_rotary_factor": 1.0, "sliding_window": None},
     prefix="model.",
     modules={"embed_tokens": Module("embedding"), "norm": Module("final_norm")},
-    layers="layers",
+    layers="layers.{}",
     block={
         "input_layernorm": Module("attention_norm"),
         "self_attn.q_proj": linear("attention/query"),
@@ -240,7 +214,7 @@ LLAMA = Architecture(
 
 QWEN3 = Architecture(
     model_type="qwen3",
-    causal_lm="Qwen3ForCausalLM",
+    classes=_classes("Qwen3"),
     keys={
         **_LLAMA_KEYS,
         "num_key_value_heads": Key("kv_heads", 32),
@@ -252,7 +226,7 @@ QWEN3 = Architecture(
     assumes={"attention_bias": False, "partial_rotary_factor": 1.0, "use_sliding_window": False},
     prefix="model.",
     modules=LLAMA.modules,
-    layers="layers",
+    layers="layers.{}",
     block={
         **LLAMA.block,
         "self_attn.q_norm": Module("attention/query_norm"),
@@ -261,6 +235,3 @@ QWEN3 = Architecture(
     echoes={"head_dim": "head_dim"},
     absent={"head_dim": 128},
 )
-
-# Export takes the first that fits.
-ARCHITECTURES = {each.model_type: each for each in (GPT2, GPT1, GPT_NEO, GPT_NEOX, LLAMA, QWEN3)}
