@@ -58,6 +58,11 @@ class TaskObjective:
 
     def logits(self, params: Params, states: Array, rows: Batch, key: Array | None = None) -> Array:
         head = functools.partial(apply_head, self.model, params["heads"], str(self.shape.head), key=key)
+        if self.model.is_lstm and not self.shape.per_token:
+            # The half that reads forwards has seen a whole text only at its end.
+            half, row = self.model.width // 2, jnp.arange(len(states))[:, None, None]
+            first = jnp.where(rows["first"] < 0, states.shape[1], rows["first"])
+            states = states.at[row, first, :half].set(states[row, rows["last"], :half], mode="drop")
         return self.shape.logits(head, states, {**rows, "summary": rows[self.summary]})
 
     def terms(self, variables: Variables, batch: Batch, key: Array) -> tuple[dict[str, Term], None]:

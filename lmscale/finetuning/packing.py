@@ -15,7 +15,7 @@ from lmscale.data.order import shuffled
 Text = Mapping[str, np.ndarray]  # "tokens", and anything else that has a value for each token
 Rows = dict[str, Any]
 
-SAMPLED_STEPS = 256  # on which the numbers of rows are compared
+SAMPLED_STEPS = 32  # the fullest, on which the numbers of rows are compared
 
 
 class Example(NamedTuple):
@@ -52,8 +52,9 @@ class Packing:
         self._tokens_after = np.cumsum([0, *dealt.sum((1, 2))])
         self._examples_after = np.cumsum([0, *real.sum(1)])
 
+        sample = dealt[np.argsort(-dealt.sum((1, 2)), kind="stable")[:SAMPLED_STEPS]]
+
         def cost(rows: int) -> float:
-            sample = dealt[np.argsort(-dealt.sum((1, 2)), kind="stable")[:SAMPLED_STEPS]]
             return sum(rows * n * (1 + n / (3 * width)) for n in _spread(sample, rows, unit)[1])
 
         # Counts that divide well, since a step may have to be cut into equal passes.
@@ -154,13 +155,34 @@ def by_token(rows: Rows, values: np.ndarray) -> list[np.ndarray]:
 def _spread(
     dealt: Int[np.ndarray, "steps batch_size 2"], rows: int, unit: int
 ) -> tuple[Int[np.ndarray, "steps batch_size"], list[int]]:
-    """Each example goes to its step's emptiest row. Also the lengths that rows then need, for texts and sources."""
-    steps, loads = np.arange(len(dealt)), np.zeros((len(dealt), rows, 2), np.int64)
-    places = np.empty(dealt.shape[:2], np.int64)
-    for index in range(dealt.shape[1]):
-        places[:, index] = loads.sum(-1).argmin(1)
-        loads[steps, places[:, index]] += dealt[:, index]
-    return places, [math.ceil(most / unit) * unit for most in loads.max((0, 1))]
+    """Each example's row, and the lengths that rows then need for texts and for sources."""
+    steps, sizes = np.arange(len(dealt)), dealt.sum(-1)
+    loads, places = np.zeros((len(dealt), rows), np.int64), np.empty(sizes.shape, np.int64)
+    for index in range(sizes.shape[1]):
+        places[:, index] = loads.argmin(1)
+        loads[steps, places[:, index]] += sizes[:, index]
+    goal = max(sizes.sum(1).max() / rows, sizes.max())
+    for step in steps:
+        while loads[step].max() > math.ceil(goal / unit) * unit:
+            if not _relieve(sizes[step], places[step], loads[step]):
+                goal = loads[step].max()
+    sides = np.zeros((len(dealt), rows, 2), np.int64)
+    np.add.at(sides, (steps[:, None], places), dealt)
+    return places, [math.ceil(most / unit) * unit for most in sides.max((0, 1))]
+
+
+def _relieve(sizes: np.ndarray, places: np.ndarray, loads: np.ndarray) -> bool:
+    """Makes the swap of two examples that helps the fullest row most, if any does."""
+    fullest = loads.argmax()
+    own = np.flatnonzero(places == fullest)
+    moved = sizes[own, None] - sizes
+    after = np.maximum(loads[fullest] - moved, loads[places] + moved)
+    index, other = np.unravel_index(after.argmin(), after.shape)
+    if after[index, other] >= loads[fullest]:
+        return False
+    loads[[fullest, places[other]]] += -moved[index, other], moved[index, other]
+    places[[own[index], other]] = places[other], fullest
+    return True
 
 
 def _tokens(texts: Sequence[Text]) -> int:

@@ -52,11 +52,11 @@ def plan_packed(
     in_rows = replace(
         train,
         **{"steps": steps, "tokens": None, "flops": None},
-        **{"batch_size": packing.rows_per_step, "length": length, "isolate_documents": True},
+        **{"batch_size": packing.rows_per_step, "length": length},
     )
     # Every text counts its own positions, so a row may be longer than the context.
     roomy = replace(model, context=max(model.context, length))
-    workload = replace(workload, flops_per_token=lambda _: per_token, branches=False)
+    workload = replace(workload, flops_per_token=lambda _: per_token, branches=False, packed=True)
     plan = make_plan(roomy, in_rows, optimizer, mesh, machine, workload)
     return replace(plan, model=model, execution=execution_for(plan.execution, packing)), packing
 

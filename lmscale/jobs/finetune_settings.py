@@ -120,7 +120,7 @@ def _for_training(known: Flat, model: ModelSettings) -> Flat:
     return {
         "optimizer.learning_rate": float(f"{rate:.3g}"),
         "model.dropout": model.dropout or 0.1,
-        "model.attention_dropout": model.attention_dropout or 0.1,
+        "model.attention_dropout": 0.0 if model.is_lstm else model.attention_dropout or 0.1,
         "model.adapter_width": model.adapter_width
         or (min(64, model.width // 4) if trained == "adapters" else None),
         "model.lora_rank": model.lora_rank or (8 if trained == "lora" else None),
