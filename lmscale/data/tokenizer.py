@@ -197,9 +197,11 @@ class HubTokenizer(Tokenizer):
         self.vocab_size = max(backend.get_vocab().values()) + 1
 
     @classmethod
-    def from_pretrained(cls, name_or_folder: epath.PathLike) -> "HubTokenizer":
+    def from_pretrained(
+        cls, name_or_folder: epath.PathLike, backend: tokenizers.Tokenizer | None = None
+    ) -> "HubTokenizer":
         folder = _pretrained_folder(os.fspath(name_or_folder))
-        backend = _read_backend(folder / "tokenizer.json")
+        backend = backend or _read_backend(folder / "tokenizer.json")
         config: dict[str, Any] = {}
         for name in ("config.json", "special_tokens_map.json", "tokenizer_config.json"):
             if (folder / name).exists():
