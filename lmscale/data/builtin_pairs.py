@@ -33,7 +33,10 @@ def _noun_phrase(rng: random.Random) -> list[str]:
     article, noun, adjective = map(rng.choice, (_ARTICLES, _NOUNS[gender], _ADJECTIVES))
     if rng.random() < 0.3:
         return [f"{article[0]} {noun[0]}", f"{article[1 + gender]} {noun[1]}"]
-    return [f"{article[0]} {adjective[0]} {noun[0]}", f"{article[1 + gender]} {noun[1]} {adjective[1 + gender]}"]
+    return [
+        f"{article[0]} {adjective[0]} {noun[0]}",
+        f"{article[1 + gender]} {noun[1]} {adjective[1 + gender]}",
+    ]
 
 
 def _sentence(rng: random.Random) -> tuple[str, str]:

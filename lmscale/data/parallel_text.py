@@ -24,7 +24,9 @@ class ParallelSettings:
     validation_source: Annotated[
         str | None, "Pairs to validate on; by default a twentieth of the source, and at most about 3,000."
     ] = None
-    test_source: Annotated[str | None, "Pairs to translate and score; by default the validation pairs."] = None
+    test_source: Annotated[str | None, "Pairs to translate and score; by default the validation pairs."] = (
+        None
+    )
     columns: Annotated[
         tuple[str, ...], "A table's two columns, the source first; translation.en names a nested field."
     ] = ("source", "target")
@@ -37,7 +39,9 @@ class ParallelSettings:
         if len(self.columns) != 2 or len(set(self.columns)) != 2:
             raise UserError(f"data.columns must name two columns, as in en,de, not {','.join(self.columns)}.")
         if self.vocabulary.tokenizer == "wordpiece":
-            raise UserError("data.tokenizer=wordpiece cannot write text back as it was. Use sentencepiece or bpe.")
+            raise UserError(
+                "data.tokenizer=wordpiece cannot write text back as it was. Use sentencepiece or bpe."
+            )
 
     @property
     def vocabulary(self) -> DataSettings:
@@ -88,7 +92,9 @@ def parts_of(name: str) -> list[str]:
 
 
 def _lines(first: epath.Path, second: epath.Path) -> Iterator[Texts]:
-    for number, (source, target) in enumerate(itertools.zip_longest(read_lines(first), read_lines(second)), 1):
+    for number, (source, target) in enumerate(
+        itertools.zip_longest(read_lines(first), read_lines(second)), 1
+    ):
         if source is not None and target is not None:
             yield source, target
         elif (source or target).strip():
@@ -111,7 +117,9 @@ def _cells(path: epath.Path, columns: Sequence[str]) -> Iterator[Texts]:
     nests = record_format(path) not in ("csv", "tsv")
     keys = {column: column.split(".") if nests else [column] for column in columns}
     try:
-        for line, fields in read_rows(path, list(dict.fromkeys(key[0] for key in keys.values())), others=False):
+        for line, fields in read_rows(
+            path, list(dict.fromkeys(key[0] for key in keys.values())), others=False
+        ):
             yield cell(fields, columns[0], line), cell(fields, columns[1], line)
     except MissingFieldError as error:
         raise UserError(f"{error} data.columns names the two to read.") from error

@@ -24,6 +24,7 @@ from lmscale.parallel.sharding import constrain
 MOST_SEQUENCES = 256  # per lane
 # For each sequence of its widest batch, a lane may hold the keys of this many tokens, in this many bytes.
 POOL_TOKENS, POOL_BYTES = 128, 2**23
+FIRST_STEPS_AFTER_A_SOURCE = 64
 
 
 class Plan(NamedTuple):
@@ -38,40 +39,56 @@ class Plan(NamedTuple):
 
 
 def decode(
-    network: Network, prompts: Sequence[np.ndarray], search: Search, strategy: Strategy, rules: Rules
+    network: Network,
+    prompts: Sequence[np.ndarray],
+    search: Search,
+    strategy: Strategy,
+    rules: Rules,
+    lane_of: np.ndarray | None = None,
 ) -> list[list[int]]:
-    """Finishes `search` in place and gives each answer. Prompts with a common start must be neighbours."""
+    """Finishes `search` in place and gives each answer. Prompts with a common start must be neighbours.
+
+    They are spread evenly over the lanes, unless `lane_of` gives each its own.
+    """
     with jax.set_mesh(network.mesh):
         strategy, rules = jax.tree.map(network.everywhere, (strategy, rules))
-        while not search.done.all():
-            _advance_all(network, prompts, search, strategy, rules)
+        while len(waiting := np.flatnonzero(~search.done)):
+            if lane_of is None:
+                lanes = np.array_split(waiting, network.lanes)
+            else:
+                lanes = [waiting[lane_of[waiting] == lane] for lane in range(network.lanes)]
+            _advance_all(network, prompts, lanes, search, strategy, rules)
     return [answer[answer >= 0].tolist() for answer in search.answer]
 
 
 def _advance_all(
-    network: Network, prompts: Sequence[np.ndarray], search: Search, strategy: Strategy, rules: Rules
+    network: Network,
+    prompts: Sequence[np.ndarray],
+    lanes: Sequence[np.ndarray],
+    search: Search,
+    strategy: Strategy,
+    rules: Rules,
 ) -> None:
     def sequences(index: int) -> list[np.ndarray]:
-        return [
-            np.concatenate([prompts[index], beam[: search.length[index]]]) for beam in search.tokens[index]
-        ]
+        written = search.tokens[index, :, : search.length[index]] + network.tag_of(prompts[index][0])
+        return [np.concatenate([prompts[index], beam]) for beam in written]
 
     beams = search.tokens.shape[1]
-    lanes = [lane for lane in np.array_split(np.flatnonzero(~search.done), network.lanes) if len(lane)]
     # The loop itself feeds each sequence's last token.
-    fed = [[[sequence[:-1] for sequence in sequences(index)] for index in lane] for lane in lanes]
+    fed = [
+        [[sequence[:-1] for sequence in sequences(index)] for index in lane] for lane in lanes if len(lane)
+    ]
     shared = [shared_lengths(lane) for lane in fed]
     lengths = [np.array([len(prompt[0]) for prompt in lane]) for lane in fed]
     added = [beams * length - known.sum(1) for length, known in zip(lengths, shared, strict=True)]
     plan = _plan(network, added, int(max(map(max, lengths))), beams, search.tokens.shape[2])
 
     path = network.empty_path(plan.slots)
-    per_lane = [
-        stretches(*lane, plan.slots, plan.prompts, plan.nodes) for lane in zip(fed, shared, strict=True)
-    ]
-    for batch in itertools.zip_longest(*per_lane, *[()] * (network.lanes - len(lanes)), fillvalue=Stretch()):
-        members = [lane[stretch.prompts] for lane, stretch in zip(lanes, batch, strict=False)]
-        indices = padded([*members, *[[]] * (network.lanes - len(lanes))], plan.prompts, fill=-1).ravel()
+    busy = (stretches(*lane, plan.slots, plan.prompts, plan.nodes) for lane in zip(fed, shared, strict=True))
+    per_lane = [next(busy) if len(lane) else () for lane in lanes]
+    for batch in itertools.zip_longest(*per_lane, fillvalue=Stretch()):
+        members = [lane[stretch.prompts] for lane, stretch in zip(lanes, batch, strict=True)]
+        indices = padded(members, plan.prompts, fill=-1).ravel()
         real = indices >= 0
         part = Search(*(field[indices] for field in search))._replace(done=~real)
         last = np.zeros((len(indices), beams), np.int32)
@@ -87,14 +104,18 @@ def _advance_all(
             field[indices[real]] = values[real]
 
 
-def _plan(network: Network, added: Sequence[np.ndarray], longest: int, beams: int, width: int) -> Plan:
-    """`added` is how many nodes each prompt of each lane adds to the tree; `width` bounds the steps."""
+def capacity(network: Network, beams: int) -> tuple[int, int]:
+    """The prompts of a lane's widest batch, and the tokens whose keys it may hold."""
     model = network.model
     token_bytes = 2 * model.layers * model.num_kv_heads * model.head_dim
     token_bytes *= jnp.dtype(network.execution.precision).itemsize / network.mesh.shape.get("tensor", 1)
     sequences = min(MOST_SEQUENCES, max(1, network.batch_tokens // 8))
-    room = int(sequences * min(POOL_TOKENS, POOL_BYTES / token_bytes))
-    most = max(1, sequences // beams)
+    return max(1, sequences // beams), int(sequences * min(POOL_TOKENS, POOL_BYTES / token_bytes))
+
+
+def _plan(network: Network, added: Sequence[np.ndarray], longest: int, beams: int, width: int) -> Plan:
+    """`added` is how many nodes each prompt of each lane adds to the tree; `width` bounds the steps."""
+    model, (most, room) = network.model, capacity(network, beams)
     fewest = max(1, most // 8)
     waiting = max(map(len, added))
     if network.is_small:
@@ -114,6 +135,9 @@ def _plan(network: Network, added: Sequence[np.ndarray], longest: int, beams: in
     rows = power_of_two(-(-nodes // length))
     # A pause pays only if what is left can join other prompts or move to a narrower batch.
     pauses = waiting > prompts if network.is_small else prompts > fewest
+    if network.sources is not None:
+        # An output is all that the decoder has, and those of one load end at about the same time.
+        steps, pauses = max(steps, min(width, FIRST_STEPS_AFTER_A_SOURCE)), False
     return Plan(prompts, network.slots_for(longest), length, rows * length, steps, pauses)
 
 
@@ -188,10 +212,11 @@ def _loop(
         def unless_done(old: Array, new: Array) -> Array:
             return jnp.where(before.done.reshape(-1, *[1] * (old.ndim - 1)), old, new)
 
+        chosen = jnp.take_along_axis(after.tokens, before.length[:, None, None], axis=2, mode="clip")[..., 0]
         return _Carry(
             carry.step + 1,
             jax.tree.map(unless_done, before, after),
-            jnp.take_along_axis(after.tokens, before.length[:, None, None], axis=2, mode="clip")[..., 0],
+            chosen + network.tag_of(last),
             jnp.take_along_axis(seen, parents[..., None], axis=1) if beams > 1 else seen,
             [cache.own for cache in caches],
             carry.finite & (jnp.isfinite(logits.max((1, 2))) | before.done).all(),

@@ -12,15 +12,18 @@ import numpy as np
 from jax.sharding import Mesh
 
 from lmscale import files
+from lmscale.data.framing import Frame
 from lmscale.data.tokenizer import Tokenizer
 from lmscale.errors import UserError
+from lmscale.evaluation.bans import choose_bans
 from lmscale.evaluation.decoding import decode
-from lmscale.evaluation.encoding import Encoder, Request
+from lmscale.evaluation.encoder_decoder import decode_with_sources, score_with_sources
+from lmscale.evaluation.encoding import Encoder, Request, Side, SourceEncoder
 from lmscale.evaluation.interface import Scored
 from lmscale.evaluation.network import Network
 from lmscale.evaluation.prefix_tree import Lane, build_lanes
 from lmscale.evaluation.scoring import score_lanes
-from lmscale.evaluation.search import Rules, Search, choose_strategy, sampling_keys
+from lmscale.evaluation.search import BeamRule, Rules, Search, Strategy, choose_strategy, sampling_keys
 from lmscale.evaluation.stops import cut, stop_table
 from lmscale.models.weights import Weights
 from lmscale.parallel.sharding import MESH_AXES
@@ -39,6 +42,8 @@ class Model:
 
     `start_token` puts the end-of-text token before every prompt. `batch_tokens` is how many tokens a
     device computes at once; it changes speed and memory, not results.
+
+    To an encoder-decoder, a context or prompt is the source and a continuation is the target.
     """
 
     def __init__(
@@ -60,6 +65,15 @@ class Model:
         self.weights = weights
         self.tokenizer = tokenizer
         self._encoder = Encoder(tokenizer, weights.model.context, start_token)
+        self._decoder_start: tuple[int, ...] = ()
+        if weights.model.encoder_layers:
+            if start_token:
+                raise UserError(
+                    "An encoder-decoder frames its own source and target: set start_token to False."
+                )
+            frame = Frame.of(tokenizer, weights.decoder_start)
+            self._encoder = SourceEncoder(tokenizer, weights.model.context, False, frame)
+            self._decoder_start = frame.decoder_start
         if start_token:
             self._encoder.start("start_token=True")
         if mesh is None:
@@ -69,15 +83,17 @@ class Model:
 
     @property
     def fingerprint(self) -> str:
-        weights = self.weights
-        return files.fingerprint(
-            [weights.fingerprint, self.tokenizer.fingerprint, weights.precision, self._encoder.start_token]
-        )
+        weights, start = self.weights, self._decoder_start or self._encoder.start_token
+        return files.fingerprint([weights.fingerprint, self.tokenizer.fingerprint, weights.precision, start])
+
+    @property
+    def most_new_tokens(self) -> int:
+        """The largest `max_tokens` that `generate` takes."""
+        return self._encoder.most_new_tokens
 
     def spare_tokens(self, texts: Sequence[str]) -> list[int]:
         """How many more tokens would fit in the context after each text; negative if it does not fit."""
-        context = self.weights.model.context
-        return [context - (len(self._encoder.prompt(ids)) if ids else 1) for ids in self._encode(texts)]
+        return list(map(self._encoder.spare, self._encode(texts)))
 
     def score(self, pairs: Sequence[tuple[str, str]]) -> list[Scored]:
         """Each continuation given its context, in input order. Contexts too long lose their start."""
@@ -120,40 +136,50 @@ class Model:
         beams: int = 1,
         length_penalty: float = 0.6,
         seed: int = 0,
+        beam_rule: BeamRule = "gnmt",
+        min_tokens: int = 0,
+        no_repeat_ngram: int | None = None,
+        truncate: Side = "start",
     ) -> list[str]:
         """Each prompt's continuation, cut before the earliest stop string or the end-of-text token.
 
         A sample depends on the seed and its prompt, not on the other prompts; repeats of a prompt differ.
+        The end-of-text token waits for `min_tokens`, and no `no_repeat_ngram` tokens in a row are written twice.
+        `truncate` is the side that a prompt loses if it is too long.
         """
         _require_texts(prompts)
-        context = self.weights.model.context
-        if not (isinstance(max_tokens, numbers.Integral) and 0 < max_tokens < context):
+        tokenizer, encoder = self.tokenizer, self._encoder
+        if not (isinstance(max_tokens, numbers.Integral) and 0 < max_tokens <= self.most_new_tokens):
             raise UserError(
-                f"max_tokens must be a whole number from 1 to {context - 1}, not {max_tokens!r}: "
-                f"the prompt and its continuation share the model's context of {context} tokens."
+                f"max_tokens must be a whole number from 1 to {self.most_new_tokens}, not {max_tokens!r}: an output "
+                f"and what it continues share the model's context of {self.weights.model.context} tokens."
             )
+        if truncate not in ("start", "end"):
+            raise UserError(f"truncate must be start or end, not {truncate!r}.")
+        forced = len(self._decoder_start[1:])
         strategy = choose_strategy(
-            temperature, top_k, top_p, beams, length_penalty, self.tokenizer.vocab_size
+            temperature, top_k, top_p, beams, length_penalty, tokenizer.vocab_size, beam_rule, forced
         )
+        bans = choose_bans(min_tokens, max_tokens, no_repeat_ngram, tokenizer.end_id)
         stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
-        rules = Rules(stop_table(self.tokenizer, stops), max_tokens)
-        room, truncated = context - max_tokens, 0
-        outputs = [""] * len(prompts)
+        rules = Rules(stop_table(tokenizer, stops), max_tokens, bans)
+        outputs, truncated = [""] * len(prompts), 0
         order = sorted(range(len(prompts)), key=prompts.__getitem__)
         keys = sampling_keys(seed, (prompts[index] for index in order))
         limit = PORTION_CHARACTERS * self._network.lanes
         for portion in _portions(order, lambda index: len(prompts[index]) + beams * max_tokens, limit):
-            encoded = map(self._encoder.prompt, self._encode([prompts[index] for index in portion]))
-            whole = [np.array(ids, np.int32) for ids in encoded]
-            truncated += sum(len(ids) > room for ids in whole)
+            fitted = []
+            for ids in self._encode([prompts[index] for index in portion]):
+                fitted.append(encoder.fitted(ids, max_tokens, truncate))
+                truncated += encoder.spare(ids) < max_tokens
             search = Search.start(np.stack([next(keys) for _ in portion]), beams, max_tokens)
-            answers = decode(self._network, [ids[-room:] for ids in whole], search, strategy, rules)
-            for index, ids, answer in zip(portion, whole, answers, strict=True):
-                outputs[index] = cut(self._encoder.continuation(ids[-1:].tolist(), answer), stops)
+            answers = self._decode(fitted, search, strategy, rules)
+            for index, prompt, answer in zip(portion, fitted, answers, strict=True):
+                outputs[index] = cut(encoder.continuation(prompt[-1:].tolist(), answer), stops)
         if truncated:
             logger.warning(
-                "%d of %d prompts left no room for %d new tokens and lost their start.",
-                *(truncated, len(prompts), max_tokens),
+                "%d of %d prompts left no room for %d new tokens and lost their %s.",
+                *(truncated, len(prompts), max_tokens, truncate),
             )
         return outputs
 
@@ -165,14 +191,20 @@ class Model:
         `keys` has two uint32 for each prompt, which decide its sample.
         """
         order = sorted(range(len(prompts)), key=lambda index: list(prompts[index]))
-        answers = decode(
-            self._network,
+        answers = self._decode(
             [np.array(prompts[index], np.int32) for index in order],
             Search.start(keys[order], 1, max_tokens),
             choose_strategy(temperature, None, 1.0, 1, 0.0, self.tokenizer.vocab_size),
             Rules(stop_table(self.tokenizer, ()), max_tokens),
         )
         return [answers[place] for place in np.argsort(order)]
+
+    def _decode(
+        self, prompts: Sequence[np.ndarray], search: Search, strategy: Strategy, rules: Rules
+    ) -> list[list[int]]:
+        if self._decoder_start:
+            return decode_with_sources(self._network, prompts, self._decoder_start, search, strategy, rules)
+        return decode(self._network, prompts, search, strategy, rules)
 
     def _encode(self, texts: Sequence[str]) -> Iterator[list[int]]:
         _require_texts(texts)
@@ -184,14 +216,18 @@ class Model:
         lanes = self._network.lanes
 
         def packed() -> Iterator[tuple[list[int], Sequence[Request], list[Lane]]]:
-            for portion in _portions(requests, lambda owned: len(owned[1].tokens), PORTION_TOKENS * lanes):
+            for portion in _portions(requests, lambda owned: owned[1].size, PORTION_TOKENS * lanes):
                 owners, members = zip(*portion, strict=True)
-                yield list(owners), members, build_lanes(members, lanes)
+                yield list(owners), members, [] if self._decoder_start else build_lanes(members, lanes)
 
         logprobs, greedy, tokens = np.zeros(count), np.ones(count, bool), np.zeros(count, int)
         truncated = 0
         for owners, members, tree in _prefetched(packed()):
-            new_logprobs, new_greedy = score_lanes(self._network, tree, len(members))
+            new_logprobs, new_greedy = (
+                score_lanes(self._network, tree, len(members))
+                if tree
+                else score_with_sources(self._network, members)
+            )
             np.add.at(logprobs, owners, new_logprobs)
             np.logical_and.at(greedy, owners, new_greedy)
             np.add.at(tokens, owners, [request.scored for request in members])

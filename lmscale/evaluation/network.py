@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from lmscale.errors import UserError
 from lmscale.models import transformer
 from lmscale.models.cache import TREE_BLOCK, PathCache
 from lmscale.models.settings import VOCAB_MULTIPLE, Execution, ModelSettings
+from lmscale.models.source_cache import SourceCache
 from lmscale.models.transformer import Params, Transformer
 from lmscale.models.weights import Weights
 from lmscale.parallel import hosts
@@ -34,6 +35,13 @@ class Row(NamedTuple):
     stored: list[Pair]  # of this row's nodes
 
 
+class Sources(NamedTuple):
+    """What an encoder has read, end to end in each lane."""
+
+    stored: list[Pair]  # for each of the decoder's layers
+    numbers: Array  # (lanes, slots): the source that each slot belongs to, or -1
+
+
 class NonFiniteError(UserError):
     def __init__(self) -> None:
         super().__init__(
@@ -44,7 +52,7 @@ class NonFiniteError(UserError):
 
 @struct.dataclass
 class Network:
-    """All but `params` is static, so networks with equal settings share their compiled programs."""
+    """All but the arrays is static, so networks with equal settings share their compiled programs."""
 
     params: Params
     model: ModelSettings = struct.field(pytree_node=False)
@@ -52,6 +60,8 @@ class Network:
     live_vocab: int = struct.field(pytree_node=False)
     mesh: Mesh = struct.field(pytree_node=False)
     batch_tokens: int = struct.field(pytree_node=False)  # per lane
+    # With these, a token is its id plus `model.padded_vocab` times the number of the source that it reads.
+    sources: Sources | None = None
 
     @classmethod
     def place(cls, weights: Weights, mesh: Mesh, batch_tokens: int) -> "Network":
@@ -60,7 +70,10 @@ class Network:
             params = jax.tree.map(_put, weights.params, _shardings(weights.model, mesh))
             network = cls(params, weights.model, execution, weights.live_vocab, mesh, batch_tokens)
             if not network.is_small:
-                params["layers"] = _split_layers(params["layers"], weights.precision)
+                model, precision = weights.model, weights.precision
+                for stack, count in (params, model.layers), (params.get("encoder"), model.encoder_layers):
+                    if stack:
+                        stack["layers"] = _split_layers(stack["layers"], count, precision)
         return network
 
     @property
@@ -75,7 +88,19 @@ class Network:
 
     def __call__(self, tokens: Array, positions: Array, caches: list[Any]) -> Any:
         module = Transformer(self.model, self.execution)
-        return module.apply({"params": self.params}, tokens, positions, caches=caches)
+        if self.sources is None:
+            return module.apply({"params": self.params}, tokens, positions, caches=caches)
+        numbers, ids = jnp.divmod(tokens, self.model.padded_vocab)
+        bias = jnp.where(numbers[..., None] == self.sources.numbers[:, None], 0, -1e30)
+        caches = [
+            SourceCache(own, *pair, bias) for own, pair in zip(caches, self.sources.stored, strict=True)
+        ]
+        hidden, kept = module.apply({"params": self.params}, ids, positions, caches=caches)
+        return hidden, [cache.own for cache in cast(list[SourceCache], kept)]
+
+    def tag_of(self, tokens: Any) -> Any:
+        """The part of each token that names its source; zero for a model without an encoder."""
+        return tokens - tokens % self.model.padded_vocab
 
     def row_length(self, nodes: int) -> int:
         """How many tree nodes to run at once when `nodes` are waiting. There are at most two answers."""
@@ -136,7 +161,7 @@ def replicated(tree: Any) -> Any:
     return jax.lax.with_sharding_constraint(tree, PartitionSpec())
 
 
-def _like_caches(tree: Any) -> Any:
+def like_caches(tree: Any) -> Any:
     """Pins the layout of keys and values, so that a program accepts its own output without recompiling."""
     return jax.tree.map(lambda stored: constrain(stored, "batch", "heads", None, None), tree)
 
@@ -147,12 +172,12 @@ def _run_row(network: Network, tokens: Array, positions: Array, wanted: Array, p
     caches = [*(PathCache(*pair) for pair in path[:-1]), PathCache(*path[-1], wanted=wanted)]
     hidden, caches = network(tokens, positions, caches)
     kept = [(cache.keys, cache.values) for cache in caches], [cache.row for cache in caches]
-    return Row(constrain(hidden, "batch", None, None), *_like_caches(kept))
+    return Row(constrain(hidden, "batch", None, None), *like_caches(kept))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _zeros(shape: tuple[int, ...], dtype: str, layers: int) -> list[Pair]:
-    return _like_caches([(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))] * layers)
+    return like_caches([(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))] * layers)
 
 
 def _put(array: Any, sharding: NamedSharding) -> Array:
@@ -168,7 +193,9 @@ def _shardings(model: ModelSettings, mesh: Mesh) -> Any:
     return shardings_of(transformer.abstract_params(model), mesh)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _split_layers(layers: Params, precision: str) -> list[Params]:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _split_layers(layers: Params, count: int, precision: str) -> list[Params]:
     """Slices and casts the matrices once, not at every step."""
-    return transformer.unstack(jax.tree.map(lambda x: x.astype(precision) if x.ndim > 2 else x, layers))
+    return transformer.unstack(
+        jax.tree.map(lambda x: x.astype(precision) if x.ndim > 2 else x, layers), count
+    )

@@ -37,14 +37,18 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def build_lanes(requests: Sequence[Request], lanes: int) -> list[Lane]:
-    """Lanes of about equal length. Each repeats the ancestors of its first node."""
+def build_lanes(requests: Sequence[Request], lanes: int, lane_of: np.ndarray | None = None) -> list[Lane]:
+    """Lanes of about equal length, unless each request's is given. Each repeats the ancestors of its first node."""
     inputs = [request.tokens[:-1] for request in requests]
     order = np.array(sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes()))
+    if lane_of is not None:
+        order = order[np.argsort(lane_of[order], kind="stable")]
     shared = np.array([0, *(common_length(inputs[a], inputs[b]) for a, b in itertools.pairwise(order))])
     added = np.array([len(inputs[index]) for index in order]) - shared
     added[0] = 0  # every lane pays for a whole first request
     cuts = np.searchsorted(added.cumsum(), added.sum() * np.arange(1, lanes) / lanes, "right")
+    if lane_of is not None:
+        cuts = np.searchsorted(lane_of[order], np.arange(1, lanes))
     parts = zip(np.split(order, cuts), np.split(shared, cuts), strict=True)
     return [_lane(requests, *part) for part in parts]
 

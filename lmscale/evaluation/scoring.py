@@ -74,7 +74,7 @@ def _start_predictions(
         nodes, sources = zip(
             *(np.unique(lane.nodes[chunk] - start, return_inverse=True) for lane, chunk in parts), strict=True
         )
-        targets = [lane.targets[chunk] for lane, chunk in parts]
+        targets = [lane.targets[chunk] % network.model.padded_vocab for lane, chunk in parts]
         few = max(map(len, nodes)) <= most_nodes // 4 and not network.is_small
         size = most_nodes // 4 if few else most_nodes
         arrays = padded(nodes, size), padded(sources, most_targets), padded(targets, most_targets)

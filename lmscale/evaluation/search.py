@@ -5,7 +5,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +14,26 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from lmscale.errors import UserError
+from lmscale.evaluation.bans import Bans
 from lmscale.evaluation.network import first_choice, power_of_two
 from lmscale.evaluation.stops import STOPPED
 
 MOST_BEAMS = 256
 
+BeamRule = Literal["gnmt", "bart"]
 Logits = Float[Array, "prompts beams vocab"]
 Parents = Int[Array, "prompts beams"]  # the beam that each new one continues
 
 
 class Rules(NamedTuple):
-    """When an answer ends."""
+    """When an answer ends, and what it may not hold."""
 
     stop_table: Any
     max_tokens: Any
+    bans: Bans | None = None
+
+    def allowed(self, scores: Logits, search: "Search") -> Logits:
+        return scores if self.bans is None else self.bans.apply(scores, search.tokens, search.length)
 
     @property
     def writable(self) -> int:
@@ -44,6 +50,7 @@ class Search(NamedTuple):
     logprobs: Any  # (prompts, beams)
     answer: Any  # (prompts, width) the best finished sequence, then -1
     answer_score: Any  # (prompts,)
+    ended: Any  # (prompts,) how many sequences have finished, where the search counts them
     done: Any  # (prompts,)
     keys: Any  # (prompts, 2) for sampling
 
@@ -59,6 +66,7 @@ class Search(NamedTuple):
             logprobs=logprobs,
             answer=np.full((prompts, width), -1, np.int32),
             answer_score=np.full(prompts, -np.inf, np.float32),
+            ended=np.zeros(prompts, np.int32),
             done=np.zeros(prompts, bool),
             keys=keys,
         )
@@ -76,7 +84,7 @@ class Greedy:
         return first_choice(logits)
 
     def advance(self, search: Search, logits: Logits, rules: Rules) -> tuple[Search, Parents]:
-        chosen = self.choose(logits[:, 0], search)[:, None]
+        chosen = self.choose(rules.allowed(logits, search)[:, 0], search)[:, None]
         parents = jnp.zeros_like(chosen)
         tokens, states = search.extended(parents, chosen), rules.stop_table[search.stop_states, chosen]
         length = search.length + 1
@@ -133,7 +141,8 @@ class Beams:
         logits = logits[..., : rules.writable]
         prompts, beams, vocab = logits.shape
         length = search.length + 1
-        totals = (search.logprobs[..., None] + jax.nn.log_softmax(logits)).reshape(prompts, -1)
+        totals = search.logprobs[..., None] + rules.allowed(jax.nn.log_softmax(logits), search)
+        totals = totals.reshape(prompts, -1)
         states = rules.stop_table[search.stop_states].reshape(prompts, -1)
         ends = (states == STOPPED) | (length >= rules.max_tokens)[:, None]
         logprobs, alive = jax.lax.top_k(jnp.where(ends, -jnp.inf, totals), beams)
@@ -155,17 +164,47 @@ class Beams:
             answer_score=answer_score,
             done=answer_score >= hope,
         )
-        return search, parents
+        return self._counted(search, jnp.where(ends, totals, -jnp.inf)), parents
+
+    def _counted(self, search: Search, endings: Float[Array, "prompts candidates"]) -> Search:
+        return search
 
     def _penalty(self, length: Array) -> Array:
         return ((5 + length) / 6) ** self.length_penalty
+
+
+@struct.dataclass
+class BartBeams(Beams):
+    """Maximises log-probability / length ** length_penalty among the first `beams` sequences to end.
+
+    This is transformers' search with early_stopping=True.
+    """
+
+    forced: int  # tokens after the decoder's first that were given to it, which count in the length
+
+    def _counted(self, search: Search, endings: Float[Array, "prompts candidates"]) -> Search:
+        beams = search.logprobs.shape[1]
+        best, _ = jax.lax.top_k(endings, beams)
+        ranks = jnp.arange(beams) + (search.logprobs[:, None] > best[..., None]).sum(-1)
+        ended = search.ended + ((ranks < beams) & (best > -jnp.inf)).sum(1)
+        return search._replace(ended=ended, done=search.done | (ended >= beams))
+
+    def _penalty(self, length: Array) -> Array:
+        return (length + self.forced) ** self.length_penalty
 
 
 Strategy = Greedy | Beams
 
 
 def choose_strategy(
-    temperature: float, top_k: int | None, top_p: float, beams: int, length_penalty: float, vocab: int
+    temperature: float,
+    top_k: int | None,
+    top_p: float,
+    beams: int,
+    length_penalty: float,
+    vocab: int,
+    beam_rule: BeamRule = "gnmt",
+    forced: int = 0,
 ) -> Strategy:
     if not 0 <= temperature < math.inf:
         raise UserError(f"temperature must be 0 (greedy) or above, not {temperature}.")
@@ -177,12 +216,16 @@ def choose_strategy(
         raise UserError(f"beams must be a whole number from 1 to {MOST_BEAMS}, not {beams!r}.")
     if not -10 <= length_penalty <= 10:
         raise UserError(f"length_penalty must be from -10 to 10, not {length_penalty}.")
+    if beam_rule != "gnmt" and (beam_rule != "bart" or beams == 1):
+        raise UserError(f"beam_rule must be gnmt or, with beams above 1, bart; not {beam_rule!r}.")
     if beams > 1:
         if temperature or top_k is not None or top_p < 1:
             raise UserError(
                 "Beam search does not sample: leave temperature, top_k and top_p, or set beams=1."
             )
-        return Beams(float(length_penalty))
+        return (
+            BartBeams(float(length_penalty), forced) if beam_rule == "bart" else Beams(float(length_penalty))
+        )
     # A smaller temperature is zero in float32.
     if temperature < 1e-30 or top_k == 1 or top_p == 0:
         return Greedy()

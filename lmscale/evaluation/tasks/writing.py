@@ -22,7 +22,7 @@ def _sacrebleu(name: str) -> Any:
     return getattr(sacrebleu.metrics, name.upper())()
 
 
-def _corpus_metric(name: str) -> Metric:
+def corpus_metric(name: str) -> Metric:
     """From 0 to 100. Its counts per sentence are kept, so that it can be resampled and taken of a subset."""
     return Metric(
         name,
@@ -42,7 +42,7 @@ def _wmt14(source: str, target: str) -> Task:
         given, wanted = row["translation"][source], row["translation"][target]
         return open_answer(frame.format(given), [wanted], shown=lead + wanted, text=f"{given} {wanted}")
 
-    bleu, chrf, ter = map(_corpus_metric, ("bleu", "chrf", "ter"))
+    bleu, chrf, ter = map(corpus_metric, ("bleu", "chrf", "ter"))
     search = Generate((bleu, chrf), max_tokens=128)
     labelled = f"{_LANGUAGES[source]} phrase: {{}}\n{_LANGUAGES[target]} phrase:"
     return Task(
