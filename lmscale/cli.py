@@ -77,16 +77,19 @@ def _dispatch(given: flags.Flags, command: str) -> int | None:
     if main.report:
         workdir = job_module("evaluate").workdir_of(request) if config.job == "evaluate" else request.workdir
         return job_module("report").rebuild(workdir, given.overrides)
-    training = getattr(job_module(config.job), "JOB", None)
-    for flag in () if training else ("plan", "launch", "only", "profile"):
-        if getattr(main, flag):
+    module = job_module(config.job)
+    training, sweep = getattr(module, "JOB", None), request
+    for flag in (flag for flag in ("plan", "launch", "only", "profile") if getattr(main, flag)):
+        if hasattr(module, "sole_sweep"):  # a chain that may have just one stage
+            training, sweep = module.sole_sweep(request, flag)
+        elif not training:
             raise UserError(
                 f"--{flag} is for a job that trains one sweep, but {config.path} is a config to {config.job}."
             )
     if main.plan:
-        return job_module("plan").show(training, request, main.target)
+        return job_module("plan").show(training, sweep, main.target)
     if main.launch:
-        return job_module("launch").start(training, request, config, main.launch, main.target, given.launch)
+        return job_module("launch").start(training, sweep, config, main.launch, main.target, given.launch)
     if given.cluster.declared:
         from lmscale.parallel import hosts
 

@@ -20,11 +20,11 @@ from lmscale.jobs.settings import Flat, build, flatten, split_list, typed
 from lmscale.results import BUDGETS
 
 MOST_RUNS = 1000
+LENGTHS = (*BUDGETS, "epochs", "objective.epochs", "episodes")  # as the various jobs count them
 # Setting a name discards what lower layers said about these, which belonged with the value that it replaces.
 DISPLACES = {
-    **dict.fromkeys(BUDGETS, BUDGETS),
+    **dict.fromkeys(LENGTHS, LENGTHS),
     "data.tokenizer": ("data.cased",),
-    "objective.epochs": BUDGETS,
     "train.warmup_fraction": ("train.warmup_steps",),
     "eval.tasks": ("eval.limit", "eval.start_token"),
 }

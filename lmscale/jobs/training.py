@@ -39,6 +39,11 @@ TRIAL = (
 
 def run_sweep(job: TrainingJob, request: Request, *, stage_of: str | None = None) -> int:
     """Returns the exit code. A stage of a chain leaves the report to the job that it is a stage of."""
+    return run_stage(job, request, stage_of)[0]
+
+
+def run_stage(job: TrainingJob, request: Request, stage_of: str | None) -> tuple[int, dict[str, epath.Path]]:
+    """Also returns each run's folder, which has another name if the workdir held that run already."""
     signals = Signals()
     everything = expand(request, job.settings, job.defaults)
     points = planning.selected(everything, request.only)
@@ -83,7 +88,8 @@ def run_sweep(job: TrainingJob, request: Request, *, stage_of: str | None = None
         conclude(request.workdir, [run.folder for run in runs.values()])
     if request.is_trial:
         logger.info("That was a trial. For a full run: %s", _full_command(request))
-    return SOME_RUN_FAILED if "failed" in outcomes or "finished" not in outcomes else 0
+    code = SOME_RUN_FAILED if "failed" in outcomes or "finished" not in outcomes else 0
+    return code, {name: run.folder for name, run in runs.items()}
 
 
 def prepare(
