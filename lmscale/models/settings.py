@@ -1,25 +1,37 @@
-"""What a transformer is (`ModelSettings`), and how it is computed (`Execution`)."""
+"""What a model is (`ModelSettings`), and how it is computed (`Execution`)."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Annotated, Literal
 
 from lmscale.errors import UserError, require_positive
 
 # Matrix units on every accelerator work in tiles of this many rows.
 VOCAB_MULTIPLE = 128
+# ELMo's character CNN: the 64ths of its filters that span 1 to 7 characters.
+CHARACTER_DIM, HIGHWAYS, FILTER_SHARES = 16, 2, (1, 1, 2, 4, 8, 16, 32)
+GLYPH_SIDE, GLYPH_CHANNELS, GLYPH_DIM = 36, 32, 128
+CELLS_PER_LEVEL = 8  # of an ON-LSTM's order
+
+_FOR_CHARACTERS = ("word_length", "filters")
+_FOR_ANY_BODY = (
+    *("body", "layers", "width", "mlp_width", "context", "vocab_size", "causal", "tied", "pooler", "dropout"),
+    *("input", "font", *_FOR_CHARACTERS),
+)
 
 
 @dataclass(frozen=True)
 class ModelSettings:
     """The defaults are GPT-2's."""
 
-    layers: Annotated[int, "Transformer blocks."] = 12
-    width: Annotated[int, "Size of the residual stream."] = 768
+    layers: Annotated[int, "Transformer blocks, or LSTM layers."] = 12
+    width: Annotated[int, "Size of the residual stream; each direction of an LSTM has half."] = 768
     heads: Annotated[int | None, "Attention heads; by default one per `head_width` of the width."] = None
     head_width: Annotated[int, "Widest head to aim for when `heads` is not given."] = 64
     kv_heads: Annotated[int | None, "Key and value heads, if fewer than `heads`."] = None
-    mlp_width: Annotated[int | None, "Feed-forward size; four times the width by default."] = None
+    mlp_width: Annotated[
+        int | None, "Feed-forward size, or an LSTM's cells; four times the width by default."
+    ] = None
     context: Annotated[int, "Most tokens that the model sees at once."] = 1024
     vocab_size: Annotated[int | None, "Embedding rows; the tokenizer's size by default."] = None
     causal: Annotated[bool, "A token sees only earlier ones. False makes an encoder."] = True
@@ -68,6 +80,19 @@ class ModelSettings:
     mup_base_width: Annotated[
         int | None, "Use µP: the width at which the learning rate and initialisation apply unscaled."
     ] = None
+    body: Annotated[
+        Literal["transformer", "lstm", "ordered_lstm"],
+        "A transformer, or ELMo's two-way LSTM with plain or ON-LSTM cells.",
+    ] = "transformer"
+    input: Annotated[
+        Literal["table", "characters", "glyphs"],
+        "A token's vector is looked up, or read by a CNN from its spelling or from its glyph.",
+    ] = "table"
+    word_length: Annotated[int, "Bytes of a spelling that are read, with the marks at its two ends."] = 50
+    filters: Annotated[int, "Filters of the CNN that reads spellings."] = 2048
+    font: Annotated[str | None, "The font file or installed family that draws glyphs when a run starts."] = (
+        None
+    )
 
     def __post_init__(self) -> None:
         require_positive(
@@ -77,6 +102,9 @@ class ModelSettings:
             "rotary_base norm_epsilon encoder_layers embedding_width segment_types adapter_width lora_rank lora_scale "
             "memory",
         )
+        self._check_input()
+        if self.is_lstm:
+            self._check_lstm()
         if self.width % self.num_heads:
             raise UserError(f"model.width ({self.width}) must be a multiple of model.heads ({self.heads}).")
         if self.num_heads % self.num_kv_heads:
@@ -105,6 +133,54 @@ class ModelSettings:
         if self.tied and self.init == "zero_outputs":
             raise UserError("model.init=zero_outputs would zero a tied embedding: set model.tied=False.")
 
+    def _check_input(self) -> None:
+        if self.input != "table" and self.tied:
+            raise UserError(
+                f"model.input={self.input} has no table to tie the output layer to: set model.tied=False."
+            )
+        if (self.input == "glyphs") != bool(self.font):
+            raise UserError("model.input=glyphs and model.font go together: set both or neither.")
+        if self.input != "characters" and (given := self._given(_FOR_CHARACTERS)):
+            raise UserError(
+                f"model.{given} is for model.input=characters: set it to {getattr(ModelSettings, given)}."
+            )
+        if self.filters < 1 or self.filters % sum(FILTER_SHARES) or self.word_length < len(FILTER_SHARES):
+            raise UserError("model.filters must be a multiple of 64, and model.word_length at least 7.")
+
+    def _check_lstm(self) -> None:
+        if given := self._given(
+            tuple(field.name for field in fields(self) if field.name not in _FOR_ANY_BODY)
+        ):
+            raise UserError(
+                f"model.{given} is for a transformer, but model.body is {self.body}: leave it out."
+            )
+        if self.causal or self.width % 2:
+            raise UserError(
+                f"model.body={self.body} reads both ways: it needs model.causal=False and an even width."
+            )
+        if self.body == "ordered_lstm" and self.mlp_dim % CELLS_PER_LEVEL:
+            raise UserError(f"An ON-LSTM's cells, model.mlp_width, must be a multiple of {CELLS_PER_LEVEL}.")
+
+    def _given(self, names: tuple[str, ...]) -> str | None:
+        return next((name for name in names if getattr(self, name) != getattr(ModelSettings, name)), None)
+
+    @property
+    def is_lstm(self) -> bool:
+        return self.body != "transformer"
+
+    @property
+    def lstm_gates(self) -> int:
+        return 4 * self.mlp_dim + (self.body == "ordered_lstm") * 2 * (self.mlp_dim // CELLS_PER_LEVEL)
+
+    @property
+    def filter_counts(self) -> list[int]:
+        return [share * self.filters // sum(FILTER_SHARES) for share in FILTER_SHARES]
+
+    @property
+    def form_bytes(self) -> int:
+        """Of a token's spelling or glyph."""
+        return self.word_length if self.input == "characters" else GLYPH_SIDE**2
+
     @property
     def encoder(self) -> "ModelSettings":
         """The encoder half of an encoder-decoder."""
@@ -112,7 +188,7 @@ class ModelSettings:
 
     @property
     def embedding_dim(self) -> int:
-        return self.embedding_width or self.width
+        return self.width // 2 if self.is_lstm else self.embedding_width or self.width
 
     @property
     def output_dim(self) -> int:

@@ -12,15 +12,15 @@ from jaxtyping import Array, Float, Int
 
 from lmscale.models.attention import Visibility
 from lmscale.models.block import Block, Source, Surroundings
+from lmscale.models.inputs import TOKEN_TABLES, embed_tokens
 from lmscale.models.layers import Dense, Norm, dropout, rotary_angles, sinusoids, weight
+from lmscale.models.lstm import TwoWayLSTM
 from lmscale.models.product import full_precision
 from lmscale.models.relative import Distances
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.parallel.sharding import constrain
 
 Params = dict[str, Any]
-
-TOKEN_TABLES = ("embedding", "unembedding")
 
 _policies = jax.checkpoint_policies
 REMAT_POLICIES = {
@@ -131,13 +131,7 @@ class Transformer(nn.Module):
             model.init
         ]
         token_std = width**-0.5 if model.scale_embedding else token_std
-        table = weight(self, "embedding", (model.padded_vocab, width), ("vocab", "embed"), token_std)
-        if not model.tied:
-            output_std = 0 if model.init == "zero_outputs" else 0.02
-            weight(
-                self, "unembedding", (model.padded_vocab, model.output_dim), ("vocab", "embed"), output_std
-            )
-        x = constrain(table, "vocab", None)[tokens]
+        x = embed_tokens(self, model, tokens, token_std, self.execution.precision).vectors
         if model.scale_embedding:
             x *= width**0.5
         if model.positions == "learned":
@@ -225,6 +219,10 @@ def encode(
     `rows` holds "tokens", and optionally "positions", "types" (which text of a pair) and "segments": runs of
     equal ids that see only themselves, one for each example and one for the padding.
     """
+    if model.is_lstm:
+        lstm = TwoWayLSTM(model, execution)
+        embedded, *states = lstm.apply({"params": params}, rows["tokens"], rows.get("segments"), dropout_key)
+        return states[-1], Trace(embedded, states, [])  # type: ignore[return-value, arg-type]
     return Transformer(model, execution).apply(  # type: ignore[return-value]
         {"params": params},
         rows["tokens"],
@@ -244,7 +242,9 @@ def encoder_params(params: Params) -> Params:
 
 def init_params(model: ModelSettings, key: Array) -> Params:
     """Parameters boxed with their logical axis names; `flax.linen.unbox` gives plain arrays."""
-    params = Transformer(model).init(key, jnp.zeros((1, 1), jnp.int32))["params"]
+    params = (TwoWayLSTM if model.is_lstm else Transformer)(model).init(key, jnp.zeros((1, 1), jnp.int32))[
+        "params"
+    ]
     if model.encoder_layers:
         encoder = init_params(model.encoder, jax.random.fold_in(key, 1))
         params["encoder"] = {name: tree for name, tree in encoder.items() if name not in TOKEN_TABLES}

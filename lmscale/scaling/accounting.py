@@ -1,11 +1,12 @@
 """Parameters and FLOPs of a model, from its settings alone."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lmscale.models.settings import ModelSettings
+from lmscale.models.settings import CHARACTER_DIM, GLYPH_CHANNELS, GLYPH_DIM, HIGHWAYS, ModelSettings
 
 
 class ParamCount(NamedTuple):
@@ -35,6 +36,9 @@ class Workload:
 
 def _matrices(model: ModelSettings) -> dict[str, list[tuple[int, int]]]:
     """The inputs and outputs of each projection, by the part of the block that has it."""
+    if model.is_lstm:
+        half = model.embedding_dim
+        return {"lstm": [(half, model.lstm_gates), (half, model.lstm_gates), (model.mlp_dim, half)] * 2}
     width, kv_width = model.width, model.num_kv_heads * model.head_dim
     attention = [(width, width), (width, kv_width), (width, kv_width), (width, width)]
     mlp = [(width, model.mlp_dim)] * (1 + model.gated) + [(model.mlp_dim, width)]
@@ -44,20 +48,59 @@ def _matrices(model: ModelSettings) -> dict[str, list[tuple[int, int]]]:
     )
 
 
+def _reader(model: ModelSettings) -> list[tuple[int, int, int]]:
+    """Each layer of the CNN that reads a token's form: its inputs, its outputs, and how often it is applied."""
+    if model.input == "characters":
+        filters = [
+            (span * CHARACTER_DIM, count, model.word_length - span + 1)
+            for span, count in enumerate(model.filter_counts, 1)
+        ]
+        return [
+            *filters,
+            *[(model.filters, model.filters, 1)] * 2 * HIGHWAYS,
+            (model.filters, model.embedding_dim, 1),
+        ]
+    if model.input == "glyphs":
+        channels, window = GLYPH_CHANNELS, 9 * GLYPH_CHANNELS
+        layers = [(9, channels, 34**2), (window, channels, 15**2), (window, channels, 5**2)]
+        layers += [(5**2 * channels, GLYPH_DIM, 1), (GLYPH_DIM, GLYPH_DIM, 1)]
+        return layers + [(GLYPH_DIM, model.embedding_dim, 1)] * (model.embedding_dim != GLYPH_DIM)
+    return []
+
+
+def reader_params(model: ModelSettings) -> int:
+    # Besides the matrices: the characters' vectors, or the weights of two more colours, which are summed before use.
+    more = {"table": 0, "characters": 256 * CHARACTER_DIM, "glyphs": 2 * 9 * GLYPH_CHANNELS}[model.input]
+    return more + sum((inputs + 1) * outputs for inputs, outputs, _ in _reader(model))
+
+
+def reader_activations(model: ModelSettings) -> int:
+    """Values for each token."""
+    return sum((inputs + outputs) * places for inputs, outputs, places in _reader(model))
+
+
 def block_matrix_params(model: ModelSettings) -> int:
     return sum(inputs * outputs for part in _matrices(model).values() for inputs, outputs in part)
 
 
 def count_params(model: ModelSettings) -> ParamCount:
-    """With the pooler, as BERT's sizes are quoted, but with no other head."""
+    """With the pooler, as BERT's sizes are quoted, but with no other head. A CNN that reads tokens is no embedding."""
     stacks = [model, model.encoder] if model.encoder_layers else [model]
-    body = sum(map(_stack_params, stacks)) + bool(model.pooler) * (model.width + 1) * model.width
+    body = (
+        sum(map(_stack_params, stacks))
+        + reader_params(model)
+        + bool(model.pooler) * (model.width + 1) * model.width
+    )
     own_rows = (model.context if model.positions == "learned" else 0) + model.segment_rows
-    tables = (model.vocab + len(stacks) * own_rows) * model.embedding_dim
+    tables = (
+        (model.input == "table") * model.vocab + len(stacks) * own_rows * (not model.is_lstm)
+    ) * model.embedding_dim
     return ParamCount(body + tables + (0 if model.tied else model.vocab * model.output_dim), body)
 
 
 def _stack_params(model: ModelSettings) -> int:
+    if model.is_lstm:
+        return model.layers * (block_matrix_params(model) + 2 * model.lstm_gates)
     per_norm, rank = 2 if model.norm == "layer" else 1, model.lora_rank or 0
     total = 0 if model.post_norm else per_norm * model.width
     for part, shapes in _matrices(model).items():
@@ -100,13 +143,13 @@ def flops_per_token(
         short = max(reach - remembered, 0)  # queries up to the first that sees so many
         return reach if full_attention else reach - short * (short - 1) / (2 * length)
 
-    keys = sum(mean_keys(model.window_of(layer)) for layer in range(model.layers))
+    keys = 0 if model.is_lstm else sum(mean_keys(model.window_of(layer)) for layer in range(model.layers))
     relative = model.positions == "relative"
     block = block_matrix_params(model) - relative * model.width**2
     of_keys = 2 * model.width * model.num_kv_heads * model.head_dim
     block += queries * (block - of_keys) + remembered / length * of_keys
     weights = model.layers * block + predicted * model.vocab * model.output_dim
-    weights += (model.embedding_width or 0) * model.width
+    weights += (model.embedding_width or 0) * model.width + sum(map(math.prod, _reader(model)))
     flops = 6 * weights + (18 if relative else 12) * model.width * keys * (1 + queries)
     if model.encoder_layers:
         flops += 12 * model.width * model.layers * length + flops_per_token(

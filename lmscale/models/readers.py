@@ -1,0 +1,80 @@
+"""Convolutional networks that read a token's written form: ELMo's over its spelling, and Liu's over its glyph."""
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jaxtyping import Array, Float, Int
+
+from lmscale.models.layers import Dense, weight
+from lmscale.models.product import full_precision
+from lmscale.models.settings import (
+    CHARACTER_DIM,
+    GLYPH_CHANNELS,
+    GLYPH_DIM,
+    GLYPH_SIDE,
+    HIGHWAYS,
+    ModelSettings,
+)
+
+
+def _dense(x: Array, features: int, name: str, gain: float = 1.0) -> Array:
+    return Dense(features, (gain / x.shape[-1]) ** 0.5, name=name)(x)
+
+
+class CharacterCNN(nn.Module):
+    model: ModelSettings
+
+    @nn.compact
+    def __call__(
+        self, spellings: Int[Array, "tokens word_length"], dtype: str
+    ) -> Float[Array, "tokens width"]:
+        table = weight(self, "embedding", (256, CHARACTER_DIM), (None, None), 0.5)
+        characters, features = table.astype(dtype)[spellings], []
+        for span, count in enumerate(self.model.filter_counts, 1):
+            places = spellings.shape[1] - span + 1
+            windows = jnp.dstack([characters[:, start : start + places] for start in range(span)])
+            features.append(_dense(windows, count, f"filters_{span}").max(1))
+        x = jax.nn.relu(jnp.hstack(features))
+        for index in range(HIGHWAYS):
+            # A highway starts by mostly carrying its input through.
+            gate = jax.nn.sigmoid(_dense(x, x.shape[-1], f"gate_{index}") - 2)
+            x += gate * (jax.nn.relu(_dense(x, x.shape[-1], f"highway_{index}")) - x)
+        return _dense(x, self.model.embedding_dim, "projection")
+
+
+class Convolution(nn.Module):
+    inputs: int
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "tokens side side channels"]) -> Array:
+        std = (2 / (9 * self.inputs)) ** 0.5
+        kernel = weight(self, "kernel", (3, 3, self.inputs, GLYPH_CHANNELS), (None,) * 4, std)
+        bias = weight(self, "bias", (GLYPH_CHANNELS,), (None,), 0)
+        # A grey image stands for three equal colours.
+        kernel = kernel.sum(2, keepdims=True) if x.shape[-1] == 1 else kernel
+        with full_precision(x.dtype):
+            y = jax.lax.conv_general_dilated(
+                x, kernel.astype(x.dtype), (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+            )
+        return y + bias.astype(x.dtype)
+
+
+def _pooled(x: Float[Array, "tokens side side channels"]) -> Array:
+    half = x.shape[1] // 2
+    return x[:, : 2 * half, : 2 * half].reshape(len(x), half, 2, half, 2, -1).max((2, 4))
+
+
+class GlyphCNN(nn.Module):
+    model: ModelSettings
+
+    @nn.compact
+    def __call__(self, glyphs: Int[Array, "tokens pixels"], dtype: str) -> Float[Array, "tokens width"]:
+        x = (glyphs / 255).astype(dtype).reshape(-1, GLYPH_SIDE, GLYPH_SIDE, 1)
+        x = jax.nn.relu(_pooled(Convolution(3, name="convolution_1")(x)))
+        x = jax.nn.relu(_pooled(Convolution(GLYPH_CHANNELS, name="convolution_2")(x)))
+        x = jax.nn.relu(Convolution(GLYPH_CHANNELS, name="convolution_3")(x)).reshape(len(x), -1)
+        for name in ("dense_1", "dense_2"):
+            x = jax.nn.relu(_dense(x, GLYPH_DIM, name, gain=2))
+        return (
+            x if self.model.embedding_dim == GLYPH_DIM else _dense(x, self.model.embedding_dim, "projection")
+        )
