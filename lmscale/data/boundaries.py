@@ -20,7 +20,8 @@ def _separates(character: str) -> bool:
     return character.isspace() or character in string.punctuation or unicodedata.category(character)[0] == "P"
 
 
-def _before(flags: np.ndarray, places: int = 1) -> np.ndarray:
+def before(flags: np.ndarray, places: int = 1) -> np.ndarray:
+    """For each token, the flag of an earlier one."""
     shifted = np.zeros_like(flags)
     shifted[..., places:] = flags[..., :-places]
     return shifted
@@ -64,8 +65,8 @@ class Boundaries:
     def word_starts(self, ids: Int[np.ndarray, "*rows length"]) -> Bool[np.ndarray, "*rows length"]:
         """Words are cut at spaces and on both sides of punctuation. A row's first token always starts one."""
         special = self._special[ids]
-        starts = (self._opens[ids] | _before(self._closes[ids])) & ~_before(self._blank[ids])
-        starts |= special | _before(special)
+        starts = (self._opens[ids] | before(self._closes[ids])) & ~before(self._blank[ids])
+        starts |= special | before(special)
         starts[..., :1] = True
         return starts
 
@@ -74,13 +75,13 @@ class Boundaries:
 
         The end token, which separates documents, is not looked for: a caller that packs documents adds it.
         """
-        abbreviated = _before(self._abbreviation[ids] & self.word_starts(ids))
+        abbreviated = before(self._abbreviation[ids] & self.word_starts(ids))
         stops = self._stop[ids] & ~(self._period[ids] & abbreviated)
         tail = self._tail[ids]
-        stops |= _before(stops) & tail  # a closing quotation mark or bracket
-        starts = _before(stops) & ~tail & (self._spaced[ids] | _before(self._space_follows[ids]))
+        stops |= before(stops) & tail  # a closing quotation mark or bracket
+        starts = before(stops) & ~tail & (self._spaced[ids] | before(self._space_follows[ids]))
         if self._spaces_lost:
-            starts &= ~(self._digits[ids] & _before(self._digits[ids], 2))
-        starts |= (self._opens_line[ids] & ~_before(self._blank[ids])) | _before(self._ends_line[ids])
+            starts &= ~(self._digits[ids] & before(self._digits[ids], 2))
+        starts |= (self._opens_line[ids] & ~before(self._blank[ids])) | before(self._ends_line[ids])
         starts[..., :1] = True
         return starts

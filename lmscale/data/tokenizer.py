@@ -231,16 +231,16 @@ class HubTokenizer(Tokenizer):
         return [row.ids for row in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
 
     def encode_documents(self, texts: Sequence[str]) -> list[np.ndarray]:
-        rows = self._literal_backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        rows = self.literal_backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(row.ids, np.int32) for row in rows]
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         """As `encode_documents`, with each token's first character and the one after its last."""
-        rows = self._literal_backend.encode_batch(list(texts), add_special_tokens=False)
+        rows = self.literal_backend.encode_batch(list(texts), add_special_tokens=False)
         return [(np.array(row.ids, np.int32), np.array(row.offsets, np.int64).reshape(-1, 2)) for row in rows]
 
     @functools.cached_property
-    def _literal_backend(self) -> tokenizers.Tokenizer:
+    def literal_backend(self) -> tokenizers.Tokenizer:
         backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
         backend.encode_special_tokens = True
         return backend

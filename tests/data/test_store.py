@@ -9,7 +9,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from lmscale.data import build, documents, sources, split
+from lmscale import files
+from lmscale.data import build, documents, split
 from lmscale.data import corpus as corpus_module
 from lmscale.data.corpus import CleaningSettings, DataSettings, prepare_corpus
 from lmscale.errors import UserError
@@ -138,7 +139,7 @@ def test_a_second_process_waits_for_the_first(prepare, jsonl, texts, tmp_path, e
 
 
 def test_another_host_copies_tokens_from_a_shared_store(jsonl, texts, tmp_path, monkeypatch, builds):
-    monkeypatch.setattr(sources, "is_remote", lambda path: os.fspath(path).endswith("bucket"))
+    monkeypatch.setattr(files, "is_remote", lambda path: os.fspath(path).endswith("bucket"))
     monkeypatch.setenv("LMSCALE_CACHE", str(tmp_path / "local"))
     settings = DataSettings(str(jsonl("a.jsonl", texts(50))), vocab_size=300)
     expected = prepare_corpus(settings, tmp_path / "bucket").train_rows(0, 8, np.arange(50))
