@@ -20,6 +20,7 @@ class Framing:
     tokenizer: Tokenizer
     start_token: bool
     room: int  # most tokens of a prompt and one answer; for `prompts`, of the prompt alone
+    shares_prompt: bool = True  # not where a model measures distances along the row
 
     def prompts(self, records: Sequence[Record]) -> list[list[int] | LeftOut]:
         encoded = map(self.opening, self.tokenizer.encode([record.prompt for record in records]))
@@ -56,15 +57,20 @@ class Framing:
 
         def example(record: Record) -> Example | LeftOut:
             prompts, answers = zip(*itertools.islice(encoded, len(record.answers)), strict=True)
-            *shared, last = self.opening(prompts[0])
-            texts = [_text(tokens=shared, targets=[IGNORED] * len(shared), part=[0] * len(shared))]
+            prompt = self.opening(prompts[0])
+            shared = len(prompt) - 1 if self.shares_prompt else 0
+            texts = [_text(tokens=prompt[:shared], targets=[IGNORED] * shared, part=[0] * shared)]
             for part, answer in enumerate(answers, 1):
-                tokens = [last, *answer, *self.end]
-                if len(shared) + len(tokens) > self.room:
+                tokens = prompt + answer + self.end
+                if len(tokens) > self.room:
                     return self._too_long
-                positions = len(shared) + np.arange(len(tokens))
-                targets, parts = [*tokens[1:], IGNORED], [part] * len(tokens)
-                texts.append(_text(tokens=tokens, targets=targets, part=parts, positions=positions))
+                columns = _text(
+                    tokens=tokens,
+                    targets=[IGNORED] * (len(prompt) - 1) + answer + self.end + [IGNORED],
+                    part=[part] * len(tokens),
+                    positions=range(len(tokens)),
+                )
+                texts.append({name: column[shared:].copy() for name, column in columns.items()})
             pairs = np.zeros((most, most), np.float32)
             for i, j in itertools.permutations(range(len(answers)), 2):
                 pairs[i, j] = record.scores[i] > record.scores[j] and answers[i] != answers[j]

@@ -15,6 +15,7 @@ from lmscale.alignment.examples import Framing
 from lmscale.alignment.functions import ScoringFunction, find_function, names_function
 from lmscale.alignment.policy import Decoder
 from lmscale.alignment.preferences import rewards_at
+from lmscale.data.delimited import fold
 from lmscale.errors import UserError
 from lmscale.evaluation.network import padded, power_of_two
 from lmscale.loading import Source, find_model
@@ -34,7 +35,7 @@ class Reward(Protocol):
     def fingerprint(self) -> Any: ...
 
     def __call__(self, prompts: Sequence[str], answers: Sequence[str], mesh: Mesh) -> dict[str, np.ndarray]:
-        """ "reward", and anything else worth reporting, for each answer."""
+        """Each answer's "reward", and anything else that is worth reporting."""
 
 
 def find_reward(name: str, label: str | None = None) -> Reward:
@@ -62,20 +63,29 @@ class FunctionReward:
 
 
 class ClassifierReward:
-    """The label's probability, for the prompt and the answer together. Being bounded, it rewards no excess."""
+    """For the prompt and the answer together: the label's probability, or a lone output as it is.
+
+    A probability is bounded, so it pays nothing for going to extremes.
+    """
 
     def __init__(self, source: Source, label: str | None) -> None:
         weights = source.read_weights(None)
-        if "classes" not in weights.heads or len(weights.labels) < 2:
+        if "classes" not in weights.heads:
             raise UserError(
                 f"{source.origin} is neither a run of reward.py nor a classifier, so it gives no reward."
             )
-        matches = [known for known in weights.labels if known.casefold() == (label or "").casefold()]
-        if label not in weights.labels and len(matches) != 1:
-            raise UserError(
-                f"Say which label of {source.origin} to reward: reward_label is one of {', '.join(weights.labels)}."
+        labels = weights.labels
+        if label is None:
+            matches = list(labels)
+        else:
+            matches = (
+                [label] if label in labels else [known for known in labels if fold(known) == fold(label)]
             )
-        self.source, self.label = source, label if label in weights.labels else matches[0]
+        if len(matches) != 1:
+            raise UserError(
+                f"Say which label of {source.origin} to reward: reward_label is one of {', '.join(labels)}."
+            )
+        self.source, self.label = source, matches[0]
         self.fingerprint = [checksum(weights.params), checksum(weights.heads), self.label]
 
     @functools.cached_property
@@ -84,11 +94,11 @@ class ClassifierReward:
 
     def __call__(self, prompts: Sequence[str], answers: Sequence[str], mesh: Mesh) -> dict[str, np.ndarray]:
         texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
-        beliefs = [dict(pairs) for pairs in self._classifier.classify(texts)]
-        return {
-            "reward": np.array([belief[self.label] for belief in beliefs]),
-            "label_share": np.array([belief[self.label] == max(belief.values()) for belief in beliefs]),
-        }
+        beliefs = self._classifier.classify(texts, truncate=True)
+        rewards = np.array([belief[self.label] for belief in beliefs])
+        if len(beliefs[0]) == 1:
+            return {"reward": rewards}
+        return {"reward": rewards, "label_share": rewards == [max(belief.values()) for belief in beliefs]}
 
 
 class LearnedReward:

@@ -129,7 +129,12 @@ class Start:
         return self.base.weights.live_vocab if self.base else self.tokenizer.vocab_size
 
     def framing(self, reserved: int = 0) -> Framing:
-        return Framing(self.tokenizer, self.start_token, self.model.context - reserved)
+        return Framing(
+            self.tokenizer,
+            self.start_token,
+            self.model.context - reserved,
+            self.model.positions != "relative",
+        )
 
     def policy(self, execution: Execution, needs_reference: bool) -> Policy:
         """A base that has LoRA is its own reference with that LoRA, of which the run trains a copy."""

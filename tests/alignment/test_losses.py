@@ -28,15 +28,17 @@ PAIRS = [("The sky is", " blue", " a lid of tin"), ("2+2=", "4", "22"), ("Q", " 
 KEY = jax.random.key(0)
 
 
-def one_row(examples):
+def one_row(examples, unit=32):
     """All the examples side by side, and then padding."""
-    packing = Packing(examples, len(examples), unit=32, width=10**9)
+    packing = Packing(examples, len(examples), unit=unit)
     assert packing.rows_per_step == 1
     return packing.rows()
 
 
-def preferences():
-    return one_row(BYTES.preferences([Record.of([prompt], answers, [1, 0]) for prompt, *answers in PAIRS]))
+def preferences(framing=BYTES):
+    return one_row(
+        framing.preferences([Record.of([prompt], answers, [1, 0]) for prompt, *answers in PAIRS]), 96
+    )
 
 
 def mean(term):
@@ -59,14 +61,18 @@ def test_a_demonstration_trains_on_its_answer_and_one_end_token_though_padding_h
     assert counted() == 5
 
 
-def test_a_packed_answer_gets_the_reward_that_it_gets_alone_after_its_prompt():
+@pytest.mark.parametrize("shares_prompt", [True, False])
+def test_a_packed_answer_gets_the_reward_that_it_gets_alone_after_its_prompt(shares_prompt):
     head = {"kernel": np.linspace(-1, 1, 32, dtype=np.float32)[:, None], "bias": np.zeros(1, np.float32)}
-    params, rows = OWN.params | {"heads": {"classes": head}}, preferences()
+    params, rows = (
+        OWN.params | {"heads": {"classes": head}},
+        preferences(dataclasses.replace(BYTES, shares_prompt=shares_prompt)),
+    )
     packed = jax.jit(lambda: RewardModel(POLICY).rewards(POLICY, Variables(params), rows, None))()
     texts = [[*(PAIRS[n][0] + answer).encode(), END] for n in rows["example"][0] for answer in PAIRS[n][1:]]
     tokens = np.array([text + [END] * (32 - len(text)) for text in texts])
     last = np.array([len(text) - 1 for text in texts])
-    alone = jax.jit(lambda: rewards_at(POLICY, params, {"tokens": tokens}, last))()
+    alone = jax.jit(rewards_at, static_argnums=0)(POLICY, params, {"tokens": tokens}, last)
     np.testing.assert_allclose(packed.ravel(), alone, atol=1e-5)
     assert np.ptp(alone) > 0.1
 
@@ -97,7 +103,7 @@ def test_dpo_has_the_loss_and_gradient_of_trl(tmp_path):
         train_dataset=datasets.Dataset.from_list(
             [dict(zip(("prompt", "chosen", "rejected"), pair, strict=True)) for pair in PAIRS]
         ),
-        processing_class=transformers.AutoTokenizer.from_pretrained(folders[0]),
+        processing_class=transformers.AutoTokenizer.from_pretrained(folders[0], split_special_tokens=False),
     )
     theirs = trainer.compute_loss(own, trainer.data_collator(list(trainer.train_dataset)))
     theirs.backward()
@@ -115,7 +121,7 @@ def test_dpo_has_the_loss_and_gradient_of_trl(tmp_path):
 def test_ppo_learns_nothing_from_a_ratio_that_is_past_its_clip_or_from_padding():
     objective = Proximal(dataclasses.replace(POLICY, frozen=OWN.model), 2, 8, 3, 0.7, 0.2, 0.0, 0.0)
     head = {"kernel": np.zeros((32, 1), np.float32), "bias": np.zeros(1, np.float32)}
-    variables = Variables(OWN.params | {"aides": {"tokens": head}}, OWN.params)
+    variables = jax.device_put(Variables(OWN.params | {"aides": {"tokens": head}}, OWN.params))
     rows = objective.rows([[1, 2], [3]], [[4, END], [5, 6, 7]])
     now = jax.jit(objective.assess)(variables, rows)["logprobs"]
 
