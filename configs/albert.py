@@ -26,5 +26,5 @@ def get_config(argument: str = "") -> ConfigDict:
             "train": {"warmup_fraction": 3125 / STEPS},
         },
     }
-    tiny = {"model": {"embedding_width": 32}, "paper": {"optimizer": {"learning_rate": 0.015}}}
+    tiny = {"model": {"embedding_width": 32}, "paper": {"optimizer": {"learning_rate": 0.01}}}
     return bert_like("albert", argument, SIZES, 30000, changes, tiny)

@@ -7,8 +7,8 @@ from ml_collections import ConfigDict
 from lmscale.bert_recipe import BASE, LARGE, bert_like
 
 
-def size(model: dict[str, int], rate: float, train: dict[str, int], **masking: float) -> dict[str, Any]:
-    paper = {"optimizer": {"learning_rate": rate}, "train": {"warmup_fraction": 10_000 / train["steps"]}}
+def size(model: dict[str, int], peak: float, train: dict[str, int], **masking: float) -> dict[str, Any]:
+    paper = {"optimizer": {"learning_rate": peak}, "train": {"warmup_fraction": 10_000 / train["steps"]}}
     return {"model": model, "train": train, "objective": {"masking": masking}, "paper": paper}
 
 

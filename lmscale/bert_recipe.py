@@ -30,11 +30,11 @@ _BERT = {
     },
 }
 
+# A masked model predicts only frequencies until it learns to look at neighbours. Short rows and pieces hasten that.
 _TINY = {
-    "model": {"context": 64},
-    "data": {"tokenizer": "wordpiece", "vocab_size": 1024},
-    "train": {"steps": 1000, "validate_every": 200, "short_fraction": 0.0},
-    "paper": {"model": {"dropout": 0.0, "attention_dropout": 0.0}},
+    "data": {"tokenizer": "wordpiece", "vocab_size": 512},
+    "train": {"steps": 1000, "batch_size": 32, "length": 32, "validate_every": 250, "short_fraction": 0.0},
+    "paper": {"model": {"dropout": 0.0, "attention_dropout": 0.0}, "optimizer": {"learning_rate": 1.5e-3}},
 }
 
 

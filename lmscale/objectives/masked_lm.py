@@ -60,7 +60,7 @@ class MaskedLM:
         params = variables.params
         states, _ = encode(self.model, self.execution, params, batch, key)
         terms = {
-            name: self.term(output, batch) for name, output in self._outputs(params, states, batch).items()
+            name: self.term(output, batch) for name, output in self.outputs(params, states, batch).items()
         }
         if self.pairs:
             losses, _ = self._pair_tallies(params, states, batch)
@@ -71,7 +71,7 @@ class MaskedLM:
         params = variables.params
         states = encode(self.model, self.execution, params, batch)[0].astype(jnp.float32)
         tallies = {}
-        for name, output in self._outputs(params, states, batch).items():
+        for name, output in self.outputs(params, states, batch).items():
             loss_name = "val_loss" if name == "masked" else f"val_{name}_loss"
             tallies[loss_name], tallies[f"val_{name}_acc"] = self.tallies(output, batch)
         if "pair_labels" in batch:
@@ -98,7 +98,7 @@ class MaskedLM:
     def _chunk(self) -> int:
         return chunk_tokens(self.execution.platform, self.model.padded_vocab)
 
-    def _outputs(self, params: Params, states: Array, batch: Batch) -> dict[str, Output]:
+    def outputs(self, params: Params, states: Array, batch: Batch) -> dict[str, Output]:
         outputs = {"masked": self.output(params, states, batch)}
         if self.span_boundary:
             firsts, lasts = batch["span_firsts"], batch["span_lasts"]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from lmscale import files
-from lmscale.data import build, documents, split
+from lmscale.data import build, documents, sources, split
 from lmscale.data import corpus as corpus_module
 from lmscale.data.corpus import CleaningSettings, DataSettings, prepare_corpus
 from lmscale.errors import UserError
