@@ -92,8 +92,8 @@ def _article_row(row: Row) -> Row:
     return {"article": row["turns"][0].removeprefix("Summarize: "), "highlights": row["reference"][0]}
 
 
-_ROUGE = tuple(map(_rouge, ("rouge1", "rouge2", "rougeL")))
-_sampled = functools.partial(Generate, _ROUGE, 100, beams=1, top_k=2, extract=_first_three_sentences)
+ROUGE = tuple(map(_rouge, ("rouge1", "rouge2", "rougeL")))
+_sampled = functools.partial(Generate, ROUGE, 100, beams=1, top_k=2, extract=_first_three_sentences)
 _SPEC_BENCH = "spec_bench_summarization.jsonl"
 
 TLDR = Task(
@@ -105,7 +105,7 @@ TLDR = Task(
     Form(_article, _sampled(stop=()), few_shot=Form(_article, _sampled(stop=("\n\n",)))),
     Form(
         functools.partial(_article, frame="Summarize the following article:\n\n{}\n\nSummary:"),
-        Generate.greedy(_ROUGE, ("\n\n",), max_tokens=128),
+        Generate.greedy(ROUGE, ("\n\n",), max_tokens=128),
     ),
     harness_name="cnn_dailymail_abisee",
 )

@@ -13,7 +13,7 @@ from lmscale.errors import UserError
 from lmscale.evaluation.matching import VERBATIM
 from lmscale.evaluation.model import Model
 from lmscale.evaluation.task import open_answer
-from lmscale.evaluation.tasks.writing import _ROUGE, corpus_metric
+from lmscale.evaluation.tasks.writing import ROUGE, corpus_metric
 from lmscale.finetuning import metrics
 from lmscale.finetuning.packing import Example
 from lmscale.finetuning.records import Item, Split, Usual, read_items, text_of
@@ -102,7 +102,7 @@ class Generation(base.Shape):
     def measures(self, items: Sequence[Item], said: Sequence[str]) -> metrics.Measures:
         true = [open_answer("", [item.answer.strip()]) for item in items]
         return metrics.of_texts(
-            (*_ROUGE[::-1], corpus_metric("bleu"), VERBATIM), [text.strip() for text in said], true
+            (*ROUGE[::-1], corpus_metric("bleu"), VERBATIM), [text.strip() for text in said], true
         )
 
 
