@@ -13,6 +13,7 @@ from lmscale.data.forms import written_forms
 from lmscale.data.whole_units import train_words
 from lmscale.errors import UserError
 from lmscale.models.lstm import CLIP, Steps, master_gates, recur
+from lmscale.models.readers import GlyphCNN
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.models.transformer import abstract_params, encode
 from lmscale.scaling.accounting import count_params, flops_per_token, reader_params
@@ -44,6 +45,7 @@ def layers_of(model, params, rows):
     return jnp.stack([trace.embedded, *trace.states], axis=2)
 
 
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_each_direction_agrees_with_torch_s_projected_lstm():
     torch = pytest.importorskip("torch", reason="compares with PyTorch")
     x, weights, upstream = drawn((7, 2, 4), 1), drawn((2, 2, 4, 24)), drawn((7, 2, 8))
@@ -123,11 +125,25 @@ def test_the_papers_sizes():
     assert reader_params(GLYPHS) == size(abstract_params(GLYPHS)["reader"]) == 138_432
 
 
-@pytest.mark.parametrize(
-    "model", [ModelSettings(**LSTM, width=1024, input="characters", vocab_size=128), GLYPHS]
-)
-def test_flops_are_those_of_xla_s_count(model):
+def test_the_glyph_cnn_agrees_with_torch():
+    torch = pytest.importorskip("torch", reason="compares with PyTorch")
+    reader, glyphs = weights_of(GLYPHS)["reader"], RANDOM.integers(0, 256, (2, 36 * 36))
+    layers = [
+        [torch.tensor(layer[name]) for name in ("kernel", "bias")] for _, layer in sorted(reader.items())
+    ]
+    x = torch.tensor(glyphs / 255).float().reshape(2, 1, 36, 36).repeat(1, 3, 1, 1)
+    for (kernel, bias), pool in zip(layers[:3], (2, 2, 1), strict=True):
+        x = torch.max_pool2d(torch.conv2d(x, kernel.permute(3, 2, 0, 1), bias).relu(), pool)
+    x = x.permute(0, 2, 3, 1).flatten(1)
+    for kernel, bias in layers[3:]:
+        x = (x @ kernel + bias).relu()
+    ours = jax.jit(lambda: GlyphCNN(GLYPHS).apply({"params": reader}, glyphs, "float32"))()
+    np.testing.assert_allclose(ours, x, atol=1e-5 * float(x.max()))
+
+
+def test_flops_are_those_of_xla_s_count():
     """On rows of one token, because XLA counts a loop's body once."""
+    model = ModelSettings(**LSTM, width=1024, input="characters", vocab_size=128)
     forward = jax.jit(lambda params, tokens: encode(model, Execution(), params, {"tokens": tokens})[0])
     counted = forward.lower(nn.unbox(abstract_params(model)), np.zeros((64, 1), np.int32)).cost_analysis()[
         "flops"
