@@ -16,7 +16,8 @@ from lmscale.jobs.request import Request
 from lmscale.jobs.run_settings import RunSettings
 from lmscale.jobs.settings import Flat, build, flatten
 from lmscale.jobs.sweep import expand
-from lmscale.jobs.training import conclude, run_sweep
+from lmscale.jobs.training import conclude, run_stage, run_sweep
+from lmscale.jobs.workdir import stored_configs
 from lmscale.parallel import hosts
 from lmscale.report.sweep import group_by
 
@@ -29,11 +30,12 @@ class ProbeSettings:
     dev_limit: Annotated[int | None, "Score only this many."] = None
     epochs: Annotated[float, "Passes over the examples."] = 3.0
     batch_size: Annotated[int, "Examples per update."] = 32
-    learning_rate: Annotated[float, "Peak rate, the same for every run."] = 1e-4
-    dropout: Annotated[float, "On embeddings, branches and attention weights."] = 0.1
+    rate_share: Annotated[
+        float, "A run keeps its pre-training's optimizer, at this share of its peak rate."
+    ] = 0.2
 
     def __post_init__(self) -> None:
-        require_positive("finetune", self, "limit dev_limit epochs batch_size learning_rate")
+        require_positive("finetune", self, "limit dev_limit epochs batch_size rate_share")
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,14 @@ def run(request: Request) -> int:
     config = {name: value for name, value in request.config.items() if name != "finetune"}
     overrides = {name: value for name, value in request.overrides.items() if not name.startswith("finetune.")}
     code = run_sweep(pretrain.JOB, replace(request, config=config, overrides=overrides), stage_of="lineage")
+    tuned: dict[str, epath.Path] = {}
     if bases := hosts.from_primary(lambda: _pretrained(request.workdir)):
-        config = _recipe(settings) | {"runs": list(_entries(request.workdir, bases, tasks))}
-        code = (
-            run_sweep(finetune.JOB, replace(request, config=config, overrides={}), stage_of="lineage") or code
-        )
-    conclude(request.workdir)
+        config = _recipe(settings) | {
+            "runs": list(_entries(request.workdir, bases, tasks, settings.finetune.rate_share))
+        }
+        later_code, tuned = run_stage(finetune.JOB, replace(request, config=config, overrides={}), "lineage")
+        code = code or later_code
+    conclude(request.workdir, list(tuned.values()))
     return code
 
 
@@ -73,9 +77,6 @@ def _recipe(settings: Settings) -> Flat:
     return flatten({"mesh": asdict(settings.mesh), "report": asdict(settings.report)}) | {
         "epochs": probe.epochs,
         "train.batch_size": probe.batch_size,
-        "optimizer.learning_rate": probe.learning_rate,
-        "model.dropout": probe.dropout,
-        "model.attention_dropout": probe.dropout,
     }
 
 
@@ -90,14 +91,20 @@ def _pretrained(workdir: epath.Path) -> dict[str, list[str]]:
 
 
 def _entries(
-    workdir: epath.Path, bases: Mapping[str, Sequence[str]], tasks: Mapping[str, Flat]
+    workdir: epath.Path, bases: Mapping[str, Sequence[str]], tasks: Mapping[str, Flat], rate_share: float
 ) -> Iterator[Flat]:
     """In an order in which neighbours share their compiled programs."""
+    configs = stored_configs(workdir, "pretrain")
+
+    def start_from(name: str) -> Flat:
+        optimizer = dict(configs[name].settings["optimizer"])
+        optimizer["learning_rate"] *= rate_share
+        return {"base": str(workdir / name), "optimizer": optimizer}
+
     untrained = "masked" if "masked" in bases else next(iter(bases))
     for objective, names in bases.items():
         for task, values in tasks.items():
             for name in names:
-                yield values | {"name": f"{name}-{task}", "base": str(workdir / name)}
+                yield values | start_from(name) | {"name": f"{name}-{task}"}
             if objective == untrained:
-                start = {"base": str(workdir / names[0]), "from_scratch": True}
-                yield values | start | {"name": f"not_pretrained-{task}"}
+                yield values | start_from(names[0]) | {"name": f"not_pretrained-{task}", "from_scratch": True}

@@ -24,6 +24,7 @@ def scores_against_pretraining(sweep: Sweep) -> Iterator[Plot]:
     if not names:
         return
     panels = group_by(found, lambda transfer: transfer.mark.task)
+    panels = {task: own for task, own in panels.items() if any(base for base, _ in own)}
     figure, axes = style.panels([task.name for task in panels])
     looks = {
         name: {"color": style.PALETTE[index % 7], "marker": style.MARKERS[(index + index // 7) % 7]}
@@ -32,18 +33,22 @@ def scores_against_pretraining(sweep: Sweep) -> Iterator[Plot]:
     for ax, (task, own) in zip(axes, panels.items(), strict=False):
         unit = 100 if task.is_fraction else 1
         points = [
-            (_line_name(base), base.flops, unit * mark.value, unit * (mark.stderr or 0))
+            (_line_name(base), _budget(base), unit * mark.value, unit * (mark.stderr or 0))
             for base, mark in own
             if base
         ]
         for name, line in group_by(sorted(points), lambda point: point[0]).items():
-            ax.errorbar(*list(zip(*line, strict=True))[1:], elinewidth=0.9, **looks[name])
+            _, flops, values, errors = zip(*line, strict=True)
+            aside = 1.03 ** (names.index(name) - (len(names) - 1) / 2)
+            ax.errorbar([aside * x for x in flops], values, errors, elinewidth=0.9, **looks[name])
         for mark in (mark for base, mark in own if not base):
             value, error = unit * mark.value, unit * (mark.stderr or 0)
             ax.axhline(value, **UNTRAINED)
             ax.axhspan(value - error, value + error, color=style.INK, alpha=0.08, linewidth=0)
         if (baseline := own[0].mark.baseline) is not None:
             style.draw_chance(ax, unit * baseline)
+        ax.set_xscale("log")
+        ax.set_xlim(min(point[1] for point in points) / 1.6, max(point[1] for point in points) * 1.6)
         style.log_axis(ax, "x", notation.scientific)
         ax.set_ylabel(task.metric + " (%)" * task.is_fraction)
     style.label(axes, "Pre-training compute (FLOPs)")
@@ -51,6 +56,7 @@ def scores_against_pretraining(sweep: Sweep) -> Iterator[Plot]:
     legend += [style.key("not pre-trained", **UNTRAINED)] * any(not base for base, _ in found)
     legend += [style.key("trivial baseline", **style.CHANCE)] * any(m.baseline is not None for _, m in found)
     caption = "Each task's headline metric after the same fine-tuning. Bars and band: one standard error over items."
+    caption += " Points of one budget are moved a little apart."
     yield style.finish(figure, legend, "score_vs_pretraining", "Score against pre-training compute", caption)
 
 
@@ -62,6 +68,10 @@ def _transfers(sweep: Sweep) -> Iterator[Transfer]:
             settings = results.read_versioned(sweep.workdir / run.name / "config.json")["settings"]
             if base := bases.get(settings["base"].rstrip("/").rpartition("/")[2]):
                 yield Transfer(None if settings["from_scratch"] else base, marks[0])
+
+
+def _budget(base: RunSummary) -> float:
+    return base.variant.get("train.flops") or base.flops or 0
 
 
 def _line_name(base: RunSummary) -> str:
