@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 import jax
 import numpy as np
-from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lmscale import results
@@ -16,6 +15,7 @@ from lmscale.alignment.functions import ScoringFunction, find_function, names_fu
 from lmscale.alignment.policy import Decoder
 from lmscale.alignment.preferences import rewards_at
 from lmscale.data.delimited import fold
+from lmscale.encoder import Encoder
 from lmscale.errors import UserError
 from lmscale.evaluation.network import padded, power_of_two
 from lmscale.loading import Source, find_model
@@ -41,7 +41,7 @@ class Reward(Protocol):
 def find_reward(name: str, label: str | None = None) -> Reward:
     if names_function(name):
         reward: Reward = FunctionReward(find_function(name))
-    elif (source := find_model(name)).run_folder and _stored(source.run_folder)["job"] == "reward":
+    elif (source := find_model(name)).job == "reward":
         reward = LearnedReward(source)
     else:
         return ClassifierReward(source, label)
@@ -89,8 +89,8 @@ class ClassifierReward:
         self.fingerprint = [checksum(weights.params), checksum(weights.heads), self.label]
 
     @functools.cached_property
-    def _classifier(self) -> Any:
-        return self.source.load()
+    def _classifier(self) -> Encoder:
+        return self.source.load_encoder()
 
     def __call__(self, prompts: Sequence[str], answers: Sequence[str], mesh: Mesh) -> dict[str, np.ndarray]:
         texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
@@ -108,7 +108,7 @@ class LearnedReward:
         shifts = [score.value for score in (summary.scores if summary else ()) if score.metric == SHIFT]
         if not shifts:
             raise UserError(f"The reward run {source.origin} has not finished. Repeat its command first.")
-        start_token = _stored(source.run_folder)["settings"]["start_token"]
+        start_token = results.read_versioned(source.run_folder / "config.json")["settings"]["start_token"]
         self.source, self.shift = source, shifts[0]
         self._framing = Framing(source.tokenizer, start_token, source.model.context)
         self._placed: dict[Mesh, tuple[Decoder, Variables]] = {}
@@ -149,7 +149,3 @@ def head_outputs(
 
 def _read_head(decoder: Decoder, variables: Variables, rows: Batch) -> jax.Array:
     return rewards_at(decoder, variables.params, rows, rows["last"])
-
-
-def _stored(folder: epath.Path) -> dict[str, Any]:
-    return {"job": "pretrain"} | results.read_versioned(folder / "config.json")
