@@ -31,6 +31,10 @@ def roles(params: Any) -> Any:
 
     def role(path: tuple[Any, ...], leaf: Any) -> str:
         name = path[-1].key
+        if any(
+            part.key == "reader" for part in path
+        ):  # the CNN over spellings or glyphs: small layers, no norms
+            return "head"
         if name == "kernel":
             return "matrix" if _is_stacked(path) else "head"
         return "output" if name == "unembedding" else "embedding" if name.endswith("embedding") else "vector"
