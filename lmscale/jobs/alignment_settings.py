@@ -105,6 +105,8 @@ class Start:
                 raise UserError("LoRA adapts a trained model. Name one, as in sft.py:MODEL.")
             return cls(None, model, asked is not False)
         base = find_base(settings.base)
+        if isinstance(settings, PolicySettings):
+            base.source.require_language_model()
         continues_lora = base.model.lora_rank and model.lora_rank
         for name, value in dataclasses.asdict(base.model).items():
             is_free = name in _MAY_CHANGE and not (continues_lora and name.startswith("lora"))

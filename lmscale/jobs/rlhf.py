@@ -16,10 +16,8 @@ from lmscale.jobs.settings import Flat, fields_of, flatten, typed
 from lmscale.jobs.sweep import expand
 from lmscale.jobs.training import conclude, run_sweep
 from lmscale.parallel.mesh import this_machine
-from lmscale.results import BUDGETS
 
 JOBS = {job.name: job for job in (sft.JOB, reward.JOB, ppo.JOB, dpo.JOB)}
-_LENGTHS = (*BUDGETS, "epochs", "episodes")
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ def run(request: Request) -> int:
         raise UserError(f"stages must name some of {', '.join(JOBS)}.")
     _require_used(config, list(JOBS))
     _require_used(overrides, stages)
-    layers = {stage: _layers(stage, config, overrides) for stage in stages}
+    layers = {stage: (_of_stage(stage, config), _of_stage(stage, overrides)) for stage in stages}
     _connect(request, layers)
 
     def request_for(stage: str, base: str | None) -> Request:
@@ -77,14 +75,6 @@ def run(request: Request) -> int:
     runs = sorted(results.read_summaries(request.workdir), key=lambda run: list(JOBS).index(run.job))
     conclude(request.workdir, [request.workdir / run.name for run in runs])
     return code
-
-
-def _layers(stage: str, config: Flat, overrides: Flat) -> tuple[Flat, Flat]:
-    """A length on the command line takes the place of the config's, in whatever unit."""
-    lower, upper = _of_stage(stage, config), _of_stage(stage, overrides)
-    if any(name.removeprefix("sweep.") in _LENGTHS for name in upper):
-        lower = {name: value for name, value in lower.items() if name not in _LENGTHS}
-    return lower, upper
 
 
 def _of_stage(stage: str, layer: Flat) -> Flat:
