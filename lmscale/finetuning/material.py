@@ -1,7 +1,7 @@
 """A task made ready for one model: its shape, and each split's items and examples."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -35,6 +35,7 @@ class Material:
     examples: Mapping[str, Sequence[Example]]
     metric: str  # the headline; empty if nothing is scored
     notes: Sequence[str]
+    partial: Collection[str] = ()  # splits that are only excerpts
 
     @property
     def dev_splits(self) -> list[str]:
@@ -55,6 +56,7 @@ class Material:
         """Named as the task is, with what follows "dev" or with the split's whole name."""
         items, shape = self.items[split], self.shape
         name = self.task.name + (split.removeprefix(DEV) if split.startswith(DEV) else f"_{split}")
+        protocol += "+excerpt" * (split in self.partial)
         groups, scores = shape.groups(items), []
         trivial = shape.measures(items, shape.trivial(items)).values()
         for (metric, measures), easy in zip(shape.measures(items, said).items(), trivial, strict=True):
@@ -76,7 +78,7 @@ def load_material(
 ) -> Material:
     """With `head_labels` nothing is to be trained, and the labels are those of a head that exists."""
     task = find_task(settings.task)
-    items, notes = read_splits(task, settings, trains=head_labels is None)
+    items, notes, partial = read_splits(task, settings, trains=head_labels is None)
     if settings.limit and TRAIN not in items:
         raise UserError(
             "limit is for training examples, and epochs=0 reads none: dev_limit limits the dev set."
@@ -94,6 +96,7 @@ def load_material(
         limit = settings.limit if name == TRAIN else settings.dev_limit if name.startswith(DEV) else None
         items[name] = sample(own if name == PREDICT else shape.checked(own, numbered), limit)
         if len(items[name]) < len(own):
+            partial.add(name)
             notes.append(f"Of the {len(own):,} examples in the {name} set, a sample of {limit:,} is used.")
         examples[name], cut = shape.encode(items[name], template)
         if cut:
@@ -101,7 +104,9 @@ def load_material(
                 f"{cut:,} of the {len(items[name]):,} examples in the {name} set were cut to fit "
                 f"train.length={template.length}."
             )
-    return Material(task, shape, template, items, examples, _metric(task, settings, shape, items), notes)
+    return Material(
+        task, shape, template, items, examples, _metric(task, settings, shape, items), notes, partial
+    )
 
 
 def _labels(
@@ -136,7 +141,7 @@ def _options(
         raise UserError(f"columns.choices does not apply to the task {task.name}: set task=choice.")
     options, model = dict(task.options), template.model
     if task.symmetric:
-        options["both_orders"] = model.causal and not model.encoder_layers
+        options["both_orders"] = model.causal and not model.encoder_layers and not template.as_imported
     if task.shape is Span and any(item.answer == () for item in next(iter(items.values()))):
         options["unanswerable"] = True
     if task.shape is Generation:

@@ -33,6 +33,7 @@ class Split:
     given: Callable[[], Rows] | None = None  # in place of what the path's extension implies
     columns: ColumnSettings = field(default_factory=ColumnSettings)
     labelled: bool = True
+    partial: bool = False  # an excerpt of a published split, or a stand-in for it
 
     def rows(self) -> Rows:
         if self.given:

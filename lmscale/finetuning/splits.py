@@ -1,5 +1,6 @@
 """Finding a task's splits and reading their items."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ DEV_SHARE = 0.1
 class Splits(NamedTuple):
     items: dict[str, list[Item]]  # by split; MNLI has a second whose name starts with "dev"
     notes: list[str]
+    partial: set[str]  # the splits that are not the whole of what was published
 
 
 def read_splits(task: Task, settings: TaskSettings, trains: bool) -> Splits:
@@ -33,14 +35,13 @@ def read_splits(task: Task, settings: TaskSettings, trains: bool) -> Splits:
     if given[TRAIN] and not trains:
         raise UserError("With epochs=0 nothing is trained: leave files.train out, or give it as files.dev.")
     found = {name: _local(task, settings, name, _path(name, text)) for name, text in given.items() if text}
-    notes: list[str] = []
     published = [*task.files, *([TRAIN, DEV] if task.generate else [])]
     if settings.files.data_dir and not task.files:
         raise UserError(f"files.data_dir is for published tasks, not {task.name}: give files.train.")
     if settings.files.data_dir or (trains and not given[TRAIN]) or not found:
         for name in published:
             if name.split("_")[0] not in given or not given[name.split("_")[0]]:
-                split = _published(task, settings, name, notes) if trains or name != TRAIN else None
+                split = _published(task, settings, name) if trains or name != TRAIN else None
                 found |= {name: split} if split else {}
     if not found or (trains and TRAIN not in found):
         raise UserError(
@@ -48,10 +49,15 @@ def read_splits(task: Task, settings: TaskSettings, trains: bool) -> Splits:
             f"--config.files.{'train' if trains else 'dev or files.predict'}."
         )
     items = {name: _read(task, found[name]) for name in sorted(found, key=lambda name: (name != TRAIN, name))}
+    partial = {name for name in found if found[name].partial}
+    notes = [
+        f"{found[name].name} is only an excerpt of {task.name}'s {name} set, or a stand-in."
+        for name in sorted(partial)
+    ]
     if trains and DEV not in items:
         items[TRAIN], items[DEV] = _hold_out(task, items[TRAIN])
         notes.append(f"{len(items[DEV]):,} examples of {found[TRAIN].name} are held out as its dev set.")
-    return Splits(items, notes)
+    return Splits(items, notes, partial)
 
 
 def sample(items: Sequence[Item], limit: int | None) -> list[Item]:
@@ -73,7 +79,7 @@ def _local(task: Task, settings: TaskSettings, name: str, path: epath.Path) -> S
     return Split(str(path), path, given, settings.columns, labelled=name != PREDICT)
 
 
-def _published(task: Task, settings: TaskSettings, name: str, notes: list[str]) -> Split | None:
+def _published(task: Task, settings: TaskSettings, name: str) -> Split | None:
     data_dir, hub = settings.files.data_dir, task.hub
     if task.generate:
         return Split(task.name, None, functools.partial(task.generate, name), settings.columns)
@@ -88,11 +94,7 @@ def _published(task: Task, settings: TaskSettings, name: str, notes: list[str]) 
     for folder in (task.folder, task.folder.split("/")[-1], ""):
         if found := Local(folder, "", None, as_it_is, task.stand_ins).find(str(data_dir), task.files[name]):
             path: Any = found[0]
-            if found[1]:
-                notes.append(
-                    f"{path.name} is only an excerpt of {task.name}'s {name} set, or a stand-in for it."
-                )
-            return _local(task, settings, name, path)
+            return dataclasses.replace(_local(task, settings, name, path), partial=found[1])
     if name == TEST:
         return None
     raise UserError(

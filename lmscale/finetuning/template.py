@@ -29,6 +29,7 @@ class Template:
     tokenizer: Tokenizer
     length: int  # most tokens of a joined text
     predicts: bool = False  # texts also have their next tokens as "targets"
+    as_imported: bool = False  # only what the tokenizer itself adds, which is what an imported head has seen
 
     def __post_init__(self) -> None:
         if self.length > self.model.context:
@@ -42,6 +43,8 @@ class Template:
     def _forms(self) -> dict[int, list[Piece]]:
         """By the number of texts."""
         tokenizer, end = self.tokenizer, self.tokenizer.end_id
+        if self.as_imported:
+            return _own_forms(tokenizer) or {1: [Piece(None)], 2: [Piece(None), Piece(None, 1)]}
         if self.model.causal and not self.model.encoder_layers:
             start, between, after = tokenizer.encode([START, DELIMITER, EXTRACT])
             before = start if end is None else [end]
@@ -76,6 +79,10 @@ class Template:
         form, texts = self._forms[len(parts)], iter(parts)
         pieces = [next(texts) if piece.ids is None else np.array(piece.ids, np.int32) for piece in form]
         sizes = [len(piece) for piece in pieces]
+        if not sum(sizes):
+            raise UserError(
+                "This model adds no tokens to a text, so it cannot read an empty one: leave that out."
+            )
         types = np.repeat([piece.type for piece in form], sizes)
         if self.model.segment_types:
             types = np.minimum(types, self.model.segment_types - 1)

@@ -34,8 +34,9 @@ def material_for(settings: Settings, load: Callable[..., Material] | None = None
         raise UserError(
             f"The tokenizer has {base.tokenizer.vocab_size} pieces, but the model only {model.vocab}."
         )
+    length, as_imported = settings.train.length or model.context, base.source.template.as_imported
     template = Template(
-        model, base.tokenizer, settings.train.length or model.context, bool(settings.lm_weight)
+        model, base.tokenizer, length, bool(settings.lm_weight), as_imported and not settings.trains
     )
     return (load or _load)(settings.task_settings, template, None if settings.trains else base)
 

@@ -1,16 +1,12 @@
 """One run of fine-tuning: its rows, its validations, and the predictions that it leaves."""
 
 import dataclasses
-import json
-import logging
 import math
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from etils import epath
 
 from lmscale import files
 from lmscale.evaluation.model import Model
@@ -19,6 +15,7 @@ from lmscale.finetuning.material import Material
 from lmscale.finetuning.metrics import LOWER_IS_BETTER
 from lmscale.finetuning.objective import MIX, TaskObjective
 from lmscale.finetuning.packing import Packing, by_example, by_token
+from lmscale.finetuning.predictions import write_predictions
 from lmscale.finetuning.shapes.base import Prediction
 from lmscale.finetuning.shapes.text import Generation
 from lmscale.finetuning.splits import DEV, PREDICT, TEST, TRAIN
@@ -39,8 +36,6 @@ from lmscale.training.logbook import Line
 from lmscale.training.loop import Spent
 from lmscale.training.plan import Plan
 from lmscale.training.validation import ratio
-
-logger = logging.getLogger(__name__)
 
 # Of a full step's FLOPs. A frozen matrix needs no gradient of its own, and a frozen body passes none on.
 WORK = {"all": 1, "adapters": 2 / 3, "lora": 2 / 3, "head": 1 / 3}
@@ -149,7 +144,9 @@ class Finetuning(Course):
             if split == TEST or (model and split != PREDICT):
                 scores += self._scores(split, predictions)
             if snapshot.folder and hosts.is_primary():
-                self._write(snapshot.folder, split, predictions)
+                write_predictions(
+                    snapshot.folder, split, material.items[split], predictions, self.settings.files.predict
+                )
         return Outcome(scores, self._mix_table(snapshot))
 
     def _look(self, snapshot: Snapshot, split: str) -> Seen:
@@ -161,7 +158,9 @@ class Finetuning(Course):
         packing, per_call = planning.pack_once(self.plan, examples)
         rows = packing.rows()
         tally, logits = snapshot.over_rows(TaskObjective.held_out, self.objective.on(packing), rows, per_call)
-        loss = Score("validation", None, "val_loss", *ratio(*tally), items=len(items))
+        loss = Score(
+            "validation", None, "val_loss", *ratio(*tally), shape.trivial_loss(examples), items=len(items)
+        )
         if not math.isfinite(loss.value):
             raise Diverged(f"its loss on the {split} set is not finite")
         if logits is None:
@@ -178,23 +177,6 @@ class Finetuning(Course):
         params = parts.merge(snapshot.variables.frozen, snapshot.variables.params)
         weights = Weights(self.plan.model, params, self.live_vocab, self.plan.execution.precision, "")
         return snapshot.stoppable(Model(weights, self.tokenizer, snapshot.mesh))
-
-    def _write(self, folder: epath.Path, split: str, predictions: Sequence[Prediction]) -> None:
-        """Those for each unlabelled file are named after it, so that they do not replace one another."""
-        source = epath.Path(self.settings.files.predict or "").name
-        name = "for_" + re.sub(r"\.gz$", "", source) if split == PREDICT else split
-        lines = (
-            {
-                "id": item.id,
-                **own,
-                **({} if split == PREDICT else {"answer": item.answer}),
-                "input": item.texts,
-            }
-            for item, own in zip(self.material.items[split], predictions, strict=True)
-        )
-        path = folder / "predictions" / f"{name.removesuffix('.jsonl')}.jsonl"
-        files.write_atomically(path, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
-        logger.info("Predictions: %s", path)
 
     def _mix_table(self, snapshot: Snapshot) -> list[Table]:
         if not self.objective.mixes:

@@ -67,6 +67,10 @@ class Shape(abc.ABC):
         """Predictions that need no model, whose scores are the baselines."""
 
     @abc.abstractmethod
+    def trivial_loss(self, examples: Sequence[Example]) -> float:
+        """Of a model that does not read its input."""
+
+    @abc.abstractmethod
     def measures(self, items: Sequence[Item], said: Sequence[Any]) -> Measures:
         """The usual metric comes first."""
 

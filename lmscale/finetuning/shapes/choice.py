@@ -81,6 +81,9 @@ class Choice(base.Shape):
     def trivial(self, items: Sequence[Item]) -> list[int]:
         return [statistics.mode(item.answer for item in items)] * len(items)
 
+    def trivial_loss(self, examples: Sequence[Example]) -> float:
+        return float(np.log([len(example.texts) for example in examples]).mean())
+
     def measures(self, items: Sequence[Item], said: Sequence[int]) -> metrics.Measures:
         return {Metric("acc"): np.equal(said, [item.answer for item in items])}
 

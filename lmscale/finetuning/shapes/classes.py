@@ -1,5 +1,6 @@
 """A class for one text or a pair."""
 
+import abc
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from lmscale.finetuning.records import Item, Split, Usual, label_of, read_items,
 from lmscale.finetuning.shapes import base, labels
 from lmscale.finetuning.template import Template
 from lmscale.objectives.base import Batch, Tally
+from lmscale.objectives.method import unigram_loss
 
 TEXTS = (
     *("#1 String + #2 String", "sentence1 + sentence2", "question1 + question2", "premise + hypothesis"),
@@ -42,8 +44,8 @@ class WholeText(base.Shape):
 
     both_orders: bool = False
 
-    def target(self, answer: Any) -> float:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def target(self, answer: Any) -> float: ...
 
     def encode(self, items: Sequence[Item], template: Template) -> base.Encoded:
         if self.both_orders and len(items[0].texts) == 1:
@@ -105,6 +107,9 @@ class Classes(WholeText):
 
     def trivial(self, items: Sequence[Item]) -> list[str]:
         return [statistics.mode(item.answer for item in items)] * len(items)
+
+    def trivial_loss(self, examples: Sequence[Example]) -> float:
+        return unigram_loss(np.array([example.values["label"] for example in examples]))
 
     def measures(self, items: Sequence[Item], said: Sequence[str]) -> metrics.Measures:
         true = [self.target(item.answer) for item in items]

@@ -64,5 +64,8 @@ class Number(WholeText):
     def trivial(self, items: Sequence[Item]) -> list[Any]:
         return [np.mean([item.answer for item in items])] * len(items)
 
+    def trivial_loss(self, examples: Sequence[Example]) -> float:
+        return float(np.var([example.values["label"] for example in examples]))
+
     def measures(self, items: Sequence[Item], said: Sequence[float]) -> metrics.Measures:
         return metrics.of_numbers(said, [item.answer for item in items])

@@ -105,6 +105,9 @@ class Span(base.Shape):
     def trivial(self, items: Sequence[Item]) -> list[str]:
         return [""] * len(items)
 
+    def trivial_loss(self, examples: Sequence[Example]) -> float:
+        return float(np.log([len(example.texts[0]["tokens"]) for example in examples]).mean())
+
     def measures(self, items: Sequence[Item], said: Sequence[str]) -> metrics.Measures:
         true = [open_answer("", [text for text, _ in item.answer] or [""]) for item in items]
         return metrics.of_texts(SQUAD_METRICS, said, true)

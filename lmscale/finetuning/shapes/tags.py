@@ -21,6 +21,7 @@ from lmscale.finetuning.settings import ColumnSettings
 from lmscale.finetuning.shapes import base, labels
 from lmscale.finetuning.template import Template
 from lmscale.objectives.base import Batch, Tally
+from lmscale.objectives.method import unigram_loss
 
 USUAL = Usual(("tokens", "words", "text", "sentence"), ("tags", "ner_tags", "labels", "label"))
 
@@ -90,6 +91,9 @@ class Tags(base.Shape):
     def trivial(self, items: Sequence[Item]) -> list[Any]:
         commonest = statistics.mode(tag for item in items for tag in item.answer)
         return [[commonest] * len(item.texts) for item in items]
+
+    def trivial_loss(self, examples: Sequence[Example]) -> float:
+        return unigram_loss(np.concatenate([text["tag"][text["word"] > 0] for (text,), *_ in examples]))
 
     def measures(self, items: Sequence[Item], said: Sequence[Any]) -> metrics.Measures:
         chunked = all(re.fullmatch("O|[BIESLU]-.+", label) for label in self.labels)

@@ -21,6 +21,7 @@ from lmscale.finetuning.shapes import base
 from lmscale.finetuning.template import Template, share
 from lmscale.objectives.base import Batch, Tally
 from lmscale.objectives.cross_entropy import IGNORED
+from lmscale.objectives.method import unigram_loss
 from lmscale.objectives.seq2seq import Pair
 
 USUAL = Usual(
@@ -98,6 +99,10 @@ class Generation(base.Shape):
         commonest = statistics.mode(answers)
         often = answers.count(commonest) > max(1, len(items) / 20)
         return [commonest if often else item.texts[0] for item in items]
+
+    def trivial_loss(self, examples: Sequence[Example]) -> float:
+        targets = np.concatenate([example.texts[0]["targets"] for example in examples])
+        return unigram_loss(targets[targets != IGNORED])
 
     def measures(self, items: Sequence[Item], said: Sequence[str]) -> metrics.Measures:
         true = [open_answer("", [item.answer.strip()]) for item in items]
