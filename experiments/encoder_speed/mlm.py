@@ -27,7 +27,7 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "cpu": {"mini": Case(4, 256, 16, 128, 3, 10), "base": Case(12, 768, 8, 128, 2, 3)},
+    "cpu": {"mini": Case(4, 256, 16, 128, 3, 10), "base": Case(12, 768, 8, 128, 1, 3)},
     "gpu": {"base": Case(12, 768, 256, 128, 20, 100), "base-512": Case(12, 768, 64, 512, 20, 100)},
 }
 

@@ -75,7 +75,7 @@ class Boundaries:
 
         The end token, which separates documents, is not looked for: a caller that packs documents adds it.
         """
-        abbreviated = before(self._abbreviation[ids] & self.word_starts(ids))
+        abbreviated = before(self._abbreviation[ids] & (self.word_starts(ids) | before(self._blank[ids])))
         stops = self._stop[ids] & ~(self._period[ids] & abbreviated)
         tail = self._tail[ids]
         stops |= before(stops) & tail  # a closing quotation mark or bracket

@@ -60,10 +60,17 @@ def cut(tokenizer, text, starts):
 def test_every_tokenizer_gives_the_same_words_and_sentences(train, texts):
     tokenizer, text = train([*texts(50), "p p p"], 400), "".join(SENTENCES)
     assert cut(tokenizer, text, Boundaries.sentence_starts) == [s.replace(" ", "").lower() for s in SENTENCES]
-    assert (
-        cut(tokenizer, SENTENCES[0], Boundaries.word_starts)
-        == "i paid 3 . 5 dollars , unbelievably .".split()
-    )
+    assert cut(tokenizer, SENTENCES[0], Boundaries.word_starts) == [
+        "i",
+        "paid",
+        "3",
+        ".",
+        "5",
+        "dollars",
+        ",",
+        "unbelievably",
+        ".",
+    ]
 
 
 def test_line_breaks_and_wide_stops_end_sentences():

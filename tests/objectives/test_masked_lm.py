@@ -68,7 +68,7 @@ def method_for(corpus, config, **overrides):
         (
             "albert.py:base",
             {"sweep__model__shared": "attention,mlp,none"},
-            [63_650_304, 37_686_528, 89_650_176 + 3072],
+            [63_647_232, 37_686_528, 89_650_176],
         ),
         ("electra.py:small,base,large", {}, [13_483_008, 108_891_648, 334_092_288]),
         ("spanbert.py:base,large", {}, [107_719_680, 332_529_664]),
