@@ -26,6 +26,7 @@ SYNONYMS = {
     "is_causal": "causal",
 }
 LABELLED = {"classes", "tokens"}  # the heads whose outputs have names
+TASK_HEADS = {*LABELLED, "choice", "span"}
 
 
 class Description(NamedTuple):
@@ -35,6 +36,7 @@ class Description(NamedTuple):
     model_class: ModelClass
     model: ModelSettings
     labels: tuple[str, ...]
+    decoder_start: tuple[int, ...]
 
 
 @contextlib.contextmanager
@@ -50,22 +52,39 @@ def read_folder(name: str, folder: epath.Path) -> Description:
         if not (folder / "config.json").exists():
             raise UserError("it has no config.json.")
         config = files.read_json(folder / "config.json")
+        generation = folder / "generation_config.json"
         try:
-            return _describe(config)
+            return _describe(config, generation)
         except UserError:
             raise
         except (TypeError, ValueError, AttributeError) as error:
             raise UserError(f"config.json holds a value of the wrong type ({error}).") from error
 
 
-def _describe(config: Mapping[str, Any]) -> Description:
+def _describe(config: Mapping[str, Any], generation: epath.Path) -> Description:
     architecture, model = architecture_of(config), read_config(config)
     named = (each for each in architecture.classes if each.name in (config.get("architectures") or ()))
     model_class = next(named, architecture.classes[0])
     if not model_class.predicts_text:  # it has no output layer of its own
         model = dataclasses.replace(model, tied=True)
     labels = _read_labels(config) if model_class.heads & LABELLED else ()
-    return Description(architecture, model_class, model, labels)
+    start = _read_decoder_start(config, generation, model.vocab) if model.encoder_layers else ()
+    return Description(architecture, model_class, model, labels, start)
+
+
+def _read_decoder_start(config: Mapping[str, Any], generation: epath.Path, vocab: int) -> tuple[int, ...]:
+    # Where there is a file for generation, transformers takes the forced token from it alone.
+    rules = files.read_json(generation) if generation.exists() else config
+    first = rules.get("decoder_start_token_id", config.get("decoder_start_token_id", 2))
+    forced = rules.get("forced_bos_token_id")
+    start = (first,) if forced is None else (first, forced)
+    if not all(type(token) is int and 0 <= token < vocab for token in start):
+        raise UserError(f"decoder_start_token_id and forced_bos_token_id must be token ids, not {start}.")
+    return start
+
+
+def write_decoder_start(start: tuple[int, ...]) -> dict[str, int]:
+    return dict(zip(("decoder_start_token_id", "forced_bos_token_id"), start, strict=False))
 
 
 def _read_labels(config: Mapping[str, Any]) -> tuple[str, ...]:
@@ -118,7 +137,11 @@ def read_config(config: Mapping[str, Any]) -> ModelSettings:
 
     if set(config.get("layer_types") or ()) - {"full_attention"}:
         raise UserError(f"layer_types={config['layer_types']} is not supported: only full_attention is.")
-    synonyms = {name: getattr(model, attribute) for name, attribute in SYNONYMS.items()}
+    synonyms = {
+        name: getattr(model, attribute)
+        for name, attribute in SYNONYMS.items()
+        if name not in architecture.keys
+    }
     for name, expected in (ALWAYS_ASSUMED | synonyms | _implied(architecture, model)).items():
         value = rope.get(name, config.get(name, architecture.absent.get(name)))
         if value is not None and value != expected:

@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+import logging
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -11,12 +13,15 @@ from etils import epath
 from flax import traverse_util
 
 from lmscale import files
+from lmscale.data.framing import Frame
 from lmscale.data.tokenizer import Tokenizer
 from lmscale.errors import UserError
 from lmscale.hub import configs, snapshots, tensors, vocabularies
-from lmscale.hub.architectures import Architecture
-from lmscale.hub.equivalents import find_equivalent
+from lmscale.hub.equivalents import Equivalent, find_equivalent
+from lmscale.models.parts import fold_lora
 from lmscale.models.weights import Weights
+
+logger = logging.getLogger(__name__)
 
 SHARD_BYTES = 2 * 10**9
 STAMP = "lmscale_fingerprint"
@@ -28,24 +33,37 @@ def export_model(
     folder: epath.Path,
     *,
     start_token: bool = False,
+    forms: vocabularies.Forms = (),
     shard_bytes: int = SHARD_BYTES,
-) -> Architecture:
+) -> Equivalent:
     """`folder` must be new, empty, or already hold this very export. A failure leaves nothing in it."""
-    params = {path: np.asarray(x) for path, x in traverse_util.flatten_dict(weights.params, sep="/").items()}
+    tree = fold_lora(weights.model, {**weights.params, "heads": weights.heads})
+    params = {path: np.asarray(x) for path, x in traverse_util.flatten_dict(tree, sep="/").items()}
     if not all(np.isfinite(value).all() for value in params.values()):
         raise UserError("Its weights hold NaN or infinity: the run diverged.")
     # Their softmax runs over every row, so those that ours masks must go.
-    live = dataclasses.replace(weights.model, vocab_size=weights.live_vocab)
-    architecture, model, params = find_equivalent(live, params)
+    live = dataclasses.replace(weights.model, vocab_size=weights.live_vocab, lora_rank=None)
+    found, params = find_equivalent(live, params, tokenizer.specials)
+    model, labels = found.model, _labels(weights, found)
+    if found.dropped:
+        logger.warning(
+            "A %s has no %s head, which is left out.", found.model_class.name, " or ".join(found.dropped)
+        )
     stamp = files.fingerprint([weights.fingerprint, tokenizer.fingerprint, start_token])
-    config = configs.write_config(architecture, model) | {
-        **dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.end_id),
-        "architectures": [architecture.classes[0].name],
-        "dtype": "float32",
-        STAMP: stamp,
-    }
-    shards = _shards(tensors.slots(architecture, model, architecture.classes[0].modules, 0), shard_bytes)
-    small = vocabularies.tokenizer_files(tokenizer, model.context, start_token)
+    ids = _special_ids(tokenizer, padded=bool(forms))
+    config = configs.write_config(found.architecture, model) | ids | configs.write_labels(labels)
+    config |= {"architectures": [found.model_class.name], "dtype": "float32", STAMP: stamp}
+    slots = tensors.slots(found.architecture, model, found.top, len(labels))
+    if not found.model_class.modules:
+        slots = {name.removeprefix(found.architecture.prefix): slot for name, slot in slots.items()}
+    shards = _shards(slots, shard_bytes)
+    small = vocabularies.tokenizer_files(tokenizer, model.context, start_token, forms, model.segment_rows > 1)
+    if model.encoder_layers:
+        start = Frame.of(tokenizer, weights.decoder_start).decoder_start
+        config |= configs.write_decoder_start(start[:1]) | {"forced_eos_token_id": None}
+        small["generation_config.json"] = (
+            json.dumps(ids | configs.write_decoder_start(start), indent=2) + "\n"
+        )
     if len(shards) > 1:
         total = sum(_bytes(slot) for slots in shards.values() for slot in slots.values())
         weight_map = {name: shard for shard, slots in shards.items() for name in slots}
@@ -60,7 +78,20 @@ def export_model(
 
     if not _holds(folder, stamp, [*shards, *small]):
         _write_new(folder, contents())
-    return architecture
+    return found
+
+
+def _labels(weights: Weights, found: Equivalent) -> tuple[str, ...]:
+    for name in found.model_class.heads & configs.LABELLED:
+        return weights.labels or configs.unnamed(len(weights.heads[name]["bias"]))
+    return ()
+
+
+def _special_ids(tokenizer: Tokenizer, padded: bool) -> dict[str, Any]:
+    """A decoder's classifier skips the padding at a text's end, so the end token pads only where `forms` fix it."""
+    end, specials = tokenizer.end_id, tokenizer.specials
+    pad = specials.get("pad", end if padded else None)
+    return {"bos_token_id": specials.get("cls", end), "eos_token_id": end, "pad_token_id": pad}
 
 
 def _bytes(slot: tensors.Slot) -> int:

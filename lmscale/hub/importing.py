@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import logging
 import os
 import re
 import tempfile
@@ -18,10 +19,12 @@ from flax import traverse_util
 from lmscale import files
 from lmscale.data.tokenizer import HubTokenizer
 from lmscale.errors import UserError
-from lmscale.hub import configs, snapshots, tensors
+from lmscale.hub import configs, snapshots, tensors, vocabularies
 from lmscale.hub.architectures.table import Modules, heads_of
 from lmscale.hub.configs import Description
 from lmscale.models.weights import Weights
+
+logger = logging.getLogger(__name__)
 
 # Causal masks, rotary frequencies and counters that older versions of transformers saved but never learn.
 BUFFERS = re.compile(
@@ -50,36 +53,28 @@ class Checkpoint:
 
     @property
     def start_ids(self) -> list[int]:
-        """What its tokenizer puts before every text."""
+        """What its tokenizer puts before every prompt. Only a plain language model leaves that to it."""
+        if self.description.model.encoder_layers or not self.description.model_class.predicts_text:
+            return []
         encoding = self.tokenizer.backend.encode("a")
         return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
 
     def read_weights(self) -> Weights:
-        model, labels = self.description.model, self.description.labels
+        _, _, model, labels, decoder_start = self.description
         with configs.naming(self.name), _open_tensors(self.paths) as stored:
             flat = _read_params(self.description, stored)
         digests = {path: hashlib.sha256(value.data).hexdigest() for path, value in flat.items()}
         params = traverse_util.unflatten_dict(flat, sep="/")
         heads = params.pop("heads", {})
-        fingerprint = files.fingerprint([dataclasses.asdict(model), digests, labels])
-        return Weights(model, params, model.vocab, "float32", fingerprint, heads, labels)
+        fingerprint = files.fingerprint([dataclasses.asdict(model), digests, labels, decoder_start])
+        return Weights(model, params, model.vocab, "float32", fingerprint, heads, labels, decoder_start)
 
 
 def open_checkpoint(name: str, folder: epath.Path) -> Checkpoint:
     """Checks the config, the tokenizer, and every tensor's name and shape."""
     description = configs.read_folder(name, folder)
-    model = description.model
     with configs.naming(name):
-        tokenizer = HubTokenizer.from_pretrained(folder)
-        if (options := folder / "tokenizer_config.json").exists():
-            tokenizer.backend.encode_special_tokens = bool(
-                files.read_json(options).get("split_special_tokens")
-            )
-        if tokenizer.vocab_size > model.vocab:
-            raise UserError(
-                f"its tokenizer has {tokenizer.vocab_size} ids but the model only {model.vocab} rows "
-                "(vocab_size). They do not belong together."
-            )
+        tokenizer = vocabularies.read_tokenizer(folder, description.model.vocab)
         paths = snapshots.weight_files(folder)
         if not files.is_remote(folder):  # a bucket's files would have to be copied twice
             with _open_tensors(paths) as stored:
@@ -112,7 +107,7 @@ def _modern(name: str) -> str:
 
 def _top(description: Description, names: Collection[str]) -> Modules:
     """The modules of its class, and any other head that it holds, as BERT's checkpoints hold the pooler."""
-    architecture, model_class, model, _ = description
+    architecture, model_class, model, *_ = description
     top = dict(model_class.modules)
     for spare in architecture.spare_heads:
         held = any(name.rpartition(".")[0] in spare for name in names)
@@ -125,7 +120,7 @@ def _top(description: Description, names: Collection[str]) -> Modules:
 
 def _match(description: Description, stored: dict[str, Stored]) -> tuple[Modules, dict[str, tensors.Slot]]:
     """The modules on top of the body, and the place of each stored tensor, judged by the files' headers alone."""
-    architecture, model_class, model, labels = description
+    architecture, model_class, model, labels, _ = description
     if (layers := model.layers + (model.encoder_layers or 0)) > len(stored) and model.shared == "none":
         raise UserError(f"config.json has {layers} layers, but there are only {len(stored)} tensors.")
     bare = not any(name.startswith(architecture.prefix) for name in stored)
@@ -169,11 +164,16 @@ def _read_params(description: Description, stored: dict[str, Stored]) -> tensors
     shapes = tensors.all_shapes(description.model, top, len(description.labels))
     params = {path: np.zeros(shape, np.float32) for path, shape in shapes.items()}
     first_names: dict[int, str] = {}
-    for name, slot in slots.items():
+    for name in sorted(slots, key=lambda name: not name.endswith("decoder.bias")):
+        slot = slots[name]
         first = first_names.setdefault(id(slot), name)
         if first == name:
             slot.put(params, stored[name].read())
-        elif not np.array_equal(stored[first].read(), stored[name].read()):
+        elif np.array_equal(stored[first].read(), stored[name].read()):
+            continue
+        elif first.endswith("decoder.bias"):  # as in the published ALBERT
+            logger.warning("%s and %s differ. As in transformers, the first is used.", first, name)
+        else:
             raise UserError(f"tie_word_embeddings is true, but {first} and {name} differ.")
     _refuse("hold NaN or infinity", [path for path, value in params.items() if not np.isfinite(value).all()])
     return params

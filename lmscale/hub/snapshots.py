@@ -10,7 +10,11 @@ from lmscale.hub import configs
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-SMALL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", INDEX)
+VOCABULARIES = ("tokenizer.json", "vocab.txt")  # either will do
+SMALL_FILES = (
+    *("config.json", "generation_config.json", INDEX, *VOCABULARIES),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+)
 
 
 def download(name: str) -> epath.Path:
@@ -27,8 +31,9 @@ def download(name: str) -> epath.Path:
 
     # The cache comes first: it needs no network, and a name keeps meaning the same weights.
     try:
-        folder = fetch(SMALL_FILES[:2], revision, cached=True)
-        if all((folder / file).exists() for file in (*SMALL_FILES[:2], *_weight_names(folder))):
+        folder = fetch(["config.json"], revision, cached=True)
+        has_weights = all((folder / file).exists() for file in ("config.json", *_weight_names(folder)))
+        if has_weights and any((folder / file).exists() for file in VOCABULARIES):
             return folder
     except huggingface_hub.errors.HFValidationError as error:
         raise UserError(f"There is no folder {name!r}, and that is not a hub name either.") from error

@@ -120,6 +120,8 @@ def run(request: Request) -> int:
     hosts.from_primary(lambda: evaluate_workdir.require_own(workdir))
     hosts.doing("finding models and tasks", may_take_long=True)
     models = list({source.origin: source for source in map(find_model, settings.models)}.values())
+    for source in models:
+        source.require_language_model()
     meshes = [inference_mesh(source.model, settings.mesh) for source in models]
     evaluation = _prepare(settings, models, _asked_start_token(request))
     experiment = Experiment("evaluate", request.command, report=dataclasses.asdict(settings.report))

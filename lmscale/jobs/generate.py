@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated
 
 from lmscale.errors import UserError
+from lmscale.evaluation.search import BeamRule
 from lmscale.jobs.request import Request
 from lmscale.loading import Precision, find_model
 from lmscale.parallel import hosts
@@ -18,7 +19,9 @@ ESCAPES = {"n": "\n", "t": "\t", "c": ",", "\\": "\\"}
 @dataclass(frozen=True)
 class Settings:
     model: Annotated[str, "A run's folder, a Hugging Face folder or a hub name."] = ""
-    prompt: Annotated[str, "The text to continue; without one, the model starts a document."] = ""
+    prompt: Annotated[
+        str, "The text to continue, or an encoder-decoder's source. Without one, a document starts."
+    ] = ""
     max_tokens: Annotated[int | None, "Most new tokens; by default 64, or half a shorter context."] = None
     stop: Annotated[
         tuple[str, ...], r"Stop before any of these strings; \n is a line end, \t a tab and \c a comma."
@@ -31,6 +34,9 @@ class Settings:
     top_p: Annotated[float, "Sample only from the likeliest tokens that hold this much probability."] = 1.0
     beams: Annotated[int, "Above 1, search with this many beams."] = 1
     length_penalty: Annotated[float, "How strongly beam search favours longer continuations."] = 0.6
+    beam_rule: Annotated[BeamRule, "Whose beam search to follow in ranking and ending outputs."] = "gnmt"
+    min_tokens: Annotated[int, "The end-of-text token waits for this many new tokens."] = 0
+    no_repeat_ngram: Annotated[int | None, "No run of this many tokens is written twice."] = None
     samples: Annotated[int, "How many continuations to sample."] = 1
     seed: Annotated[int, "Seed for sampling."] = 0
     start_token: Annotated[
@@ -55,6 +61,7 @@ def run(request: Request) -> None:
     if request.overrides.get("stop") and not settings.stop:
         raise UserError(r"Commas separate the strings of stop. To stop at a comma, write \c.")
     source = find_model(settings.model)
+    source.require_language_model()
     model = source.load(
         precision=settings.precision,
         start_token=settings.start_token,
@@ -69,10 +76,15 @@ def run(request: Request) -> None:
         top_p=settings.top_p,
         beams=settings.beams,
         length_penalty=settings.length_penalty,
+        beam_rule=settings.beam_rule,
+        min_tokens=settings.min_tokens,
+        no_repeat_ngram=settings.no_repeat_ngram,
+        truncate="end" if source.model.encoder_layers else "start",
         seed=settings.seed,
     )
     if hosts.is_primary():
-        text = "\n---\n".join(settings.prompt + continuation for continuation in continuations)
+        continued = "" if source.model.encoder_layers else settings.prompt
+        text = "\n---\n".join(continued + continuation for continuation in continuations)
         print(_visible(text) if sys.stdout.isatty() else text)
 
 

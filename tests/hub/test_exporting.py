@@ -32,6 +32,7 @@ def folder(tmp_path):
         ("gpt2", {"window": 16, "dropout": 0.1, "rotary_base": 5.0}),
         ("gpt2", {"bias": False, "kv_heads": 2, "tied": False, "mup_base_width": 8, "activation": "gelu"}),
         ("openai-gpt", {"post_norm": True, "mup_base_width": 16, "tied": False}),
+        ("gpt2", {"lora_rank": 2, "lora_scale": 0.5, "shared": "mlp"}),
         ("gpt_neo", {"window": 5, "bias": False, "layers": 3}),
         ("gpt_neox", {"positions": "rotary", "rotary_fraction": 0.5, "rotary_base": 20}),
         ("gpt_neox", {"positions": "rotary", "parallel_block": True, "tied": False}),
@@ -73,6 +74,16 @@ def test_import_undoes_export(folder):
         ({"gated": True, "width": 20}, "model.gated=True"),
         (LLAMA | {"rotary_fraction": 0.5}, "model.rotary_fraction=0.5"),
         (LLAMA | {"window": 4}, "model.window=4"),
+        ({"causal": False}, "GPT2LMHeadModel cannot have model.causal=False"),
+        ({"adapter_width": 4}, "model.adapter_width=4"),
+        ({"encoder_layers": 1}, "model.encoder_layers=1"),
+        ({"embedding_norm": True}, "model.embedding_norm=True"),
+        ({"scale_embedding": True}, "model.scale_embedding=True"),
+        ({"segment_types": 2}, "model.segment_types=2"),
+        ({"embedding_width": 8, "tied": False}, "model.embedding_width=8"),
+        ({"positions": "sinusoidal"}, "model.positions=sinusoidal"),
+        ({"positions": "relative", "memory": 8}, "model.positions=relative or model.memory=8"),
+        ({"body": "lstm", "causal": False, "heads": None, "tied": False}, "model.body=lstm"),
     ],
 )
 def test_the_rest_are_refused_by_name(settings, named, folder):
@@ -87,7 +98,7 @@ def test_a_setting_that_export_has_never_heard_of_must_be_at_its_default(folder)
     )
     with pytest.raises(UserError, match=r"model\.novelty=30"):
         export_model(random_weights(newer, novelty=30), ByteTokenizer(), folder)
-    assert export_model(random_weights(newer), ByteTokenizer(), folder).model_type == "gpt2"
+    assert export_model(random_weights(newer), ByteTokenizer(), folder).architecture.model_type == "gpt2"
 
 
 @pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])

@@ -56,6 +56,7 @@ def test_logits_equal_transformers(model_type, saved, logit_error, tmp_path):
     peer = saved(model_type)
     weights = read(tmp_path)
     assert weights.precision == "float32"
+    assert weights.model.dropout == (0.1 if model_type in ("gpt2", "openai-gpt") else 0)
     assert logit_error(weights, peer) < 1e-4
 
 
@@ -89,7 +90,7 @@ def test_a_bfloat16_checkpoint_computes_in_float32(saved, logit_error, tmp_path)
 @pytest.mark.parametrize(
     ("model_type", "key", "value"),
     [
-        ("gpt2", "model_type", "bert"),
+        ("gpt2", "model_type", "t5"),
         ("gpt2", "scale_attn_by_inverse_layer_idx", True),
         ("gpt2", "scale_attn_weights", False),
         ("gpt2", "activation_function", "quick_gelu"),
@@ -121,7 +122,7 @@ def test_options_that_we_cannot_express_are_refused_by_name(model_type, key, val
     ("change", "message"),
     [
         ({"n_layer": 3}, r"missing: transformer\.h\.2"),
-        ({"n_layer": 1}, r"unexpected: transformer\.h\.1"),
+        ({"n_layer": 1}, r"unexpected in a GPT2LMHeadModel: transformer\.h\.1"),
         ({"n_layer": 10**9}, "only 28 tensors"),
         ({"n_positions": 32}, r"wpe\.weight has shape \(16, 32\)"),
         ({"tie_word_embeddings": False}, r"missing: lm_head\.weight"),

@@ -3,7 +3,7 @@
 from lmscale.hub.architectures.bart import BART
 from lmscale.hub.architectures.decoders import GPT1, GPT2, GPT_NEO, GPT_NEOX, LLAMA, QWEN3
 from lmscale.hub.architectures.encoders import ALBERT, BERT, DISTILBERT, ELECTRA, ROBERTA
-from lmscale.hub.architectures.table import Architecture, Module, ModelClass
+from lmscale.hub.architectures.table import Architecture, ModelClass, Module
 
 __all__ = ["ARCHITECTURES", "Architecture", "ModelClass", "Module"]
 
