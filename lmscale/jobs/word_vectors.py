@@ -91,7 +91,8 @@ class VectorCourse(Course):
             MeshShape(machine.devices, 1, 1),
             Execution(machine.platform),
             train.batch_size,
-            Memory(4 * params * (2 if self.name == "glove" else 1), 0, 64 * method.at_once * method.width),
+            # A second copy of the tables exists while they are drawn, and while they are saved.
+            Memory(4 * params * (1 + (self.name == "glove")), 4 * params, 64 * method.at_once * method.width),
             None,
         )
 

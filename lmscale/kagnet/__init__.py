@@ -1,1 +1,1 @@
-"""KagNet: reasoning over the paths of a knowledge graph."""
+"""KagNet: answering multiple-choice questions with paths from a knowledge graph."""

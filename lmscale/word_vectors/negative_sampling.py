@@ -84,7 +84,7 @@ class NegativeSampling:
     @property
     def _noise_targets(self) -> int:
         """Enough that no one of them weighs much, and as many more as fill a vector register."""
-        least = 4 * self.settings.negatives
+        least = 3 * self.settings.negatives
         return least + -(self._true_targets + least) % 16
 
     def init(self, key: Array) -> Variables:

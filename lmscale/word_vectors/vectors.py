@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from etils import epath
@@ -18,7 +18,7 @@ class WordVectors:
     words: Sequence[str]  # most frequent first
     matrix: np.ndarray  # float32, a row for each word
     lowercase: bool = False
-    settings: VectorSettings = VectorSettings()
+    settings: VectorSettings = field(default_factory=VectorSettings)
     ngram_rows: np.ndarray | None = None  # fastText's
 
     @classmethod
