@@ -16,7 +16,8 @@ def get_config(argument: str = "") -> ConfigDict:
     del teacher.job, teacher.name
     config = ConfigDict({"job": "distill", "name": "distill-tiny", "pretraining": teacher})
     config.data = {"source": "builtin"}
-    config.train, config.optimizer = {"batch_size": 16}, {"learning_rate": 3e-3}
-    config.general = {"train": {"steps": 200, "validate_every": 100, "validation_tokens": 2**16}}
+    config.train, config.optimizer = {"batch_size": 32}, {"learning_rate": 3e-3}
+    general = {"steps": 200, "length": teacher.train.get("length"), "validation_tokens": 2**16}
+    config.general = {"train": general}
     config.layers, config.logits = {"epochs": 1}, {"epochs": 1}
     return config

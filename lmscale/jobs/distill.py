@@ -4,7 +4,7 @@
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -59,20 +59,15 @@ class Chain:
         """The stages follow from what there is to learn from."""
         given = flatten(request.config) | dict(request.overrides)
         names = {_bare(name) for name in given}
-        typed(
-            Settings, {_bare(name): x for name, x in given.items() if _bare(name) not in fields_of(Settings)}
-        )
-        own = typed(
-            Settings, {name: given[name] for name in ("base", "method", "stage", "task") if name in given}
-        )
+        # The stages check all other values. A name that none of them has is refused here.
+        read = {"base", "method", "stage", "task"}.intersection(given) | names.difference(fields_of(Settings))
+        own = typed(Settings, {name: given.get(name) for name in sorted(read)})
         teacher, stages = own.get("base", ""), [own.get("stage") or "general"]
         if not own.get("stage") and names.intersection(_ABOUT_THE_TASK):
-            untaught = (
-                find_task(own.get("task", Settings.task)).shape.head not in find_base(teacher).weights.heads
-            )
+            head = find_task(own.get("task", Settings.task)).shape.head
             wanted = {
                 "general": "data.source" in names,
-                "teacher": untaught,
+                "teacher": head not in find_base(teacher).weights.heads,
                 "layers": own.get("method") == "tinybert",
             }
             stages = [stage for stage in JOBS if wanted.get(stage, True)]
@@ -82,18 +77,11 @@ class Chain:
         return chain
 
     def _require_used(self, name: str) -> None:
-        swept, bare = "sweep" in name.split("."), _bare(name)
         if not any(self._own_name(stage, name) for stage in self.stages):
             raise UserError(f"{name} does not apply to this run, whose stages are: {', '.join(self.stages)}.")
-        about_teacher = name.startswith("teacher.") or (
-            bare in ("base", *_ABOUT_THE_TASK) and bare != "limit"
-        )
-        if swept and (
-            bare == "stage" or (self.stages != ["general"] and (about_teacher or bare == "method"))
-        ):
-            raise UserError(
-                f"{bare} cannot be swept, since it decides the stages or the teacher. Run each in turn."
-            )
+        fixed = {"stage"} if self.stages == ["general"] else {"stage", "method", "base", *_ABOUT_THE_TASK}
+        if "sweep." in name and (_bare(name) in fixed - {"limit"} or name.startswith("teacher.")):
+            raise UserError(f"{name} would change the stages or the teacher: run each value in turn.")
 
     def _own_name(self, stage: str, name: str) -> str | None:
         """What the stage calls a setting, if it is meant for it."""
@@ -156,33 +144,21 @@ def sole_sweep(request: Request, flag: str) -> tuple[TrainingJob, Request]:
 
 def run(request: Request) -> int:
     folders: list[epath.Path] = []
-    code = _take_stages(request, folders)
+    for code, found in _take_stages(request):
+        folders += found.values()
+        if code:
+            break
     conclude(request.workdir, folders)
     return code
 
 
-def _take_stages(request: Request, folders: list[epath.Path]) -> int:
-    """Stops at the first stage in which a run fails. `folders` gains every run's."""
-
-    def take(job: TrainingJob, own: Request) -> tuple[int, dict[str, epath.Path]]:
-        code, found = run_stage(job, own, "distill")
-        folders.extend(found.values())
-        return code, found
-
-    config = dict(request.config)
-    if pretraining := config.pop("pretraining", None):  # of a teacher, for the tiny variant
-        shared = {
-            name: x for name, x in request.overrides.items() if name.startswith(("data.", "mesh.", "report."))
-        }
-        own = {
-            name.removeprefix("pretraining."): x
-            for name, x in request.overrides.items()
-            if name.startswith("pretraining.")
-        }
-        if code := take(pretrain.JOB, replace(request, config=pretraining, overrides=shared | own))[0]:
-            return code
-        rest = {name: x for name, x in request.overrides.items() if not name.startswith("pretraining.")}
-        request = replace(request, config=config | {"base": str(folders[0])}, overrides=rest)
+def _take_stages(request: Request) -> Iterator[tuple[int, dict[str, epath.Path]]]:
+    """Each sweep's exit code and folders, as it ends. A run that has diverged is not continued."""
+    if "pretraining" in request.config:
+        pretraining, request = _without_pretraining(request)
+        code, found = run_stage(pretrain.JOB, pretraining, "distill")
+        yield code, found
+        request = replace(request, config={**request.config, "base": str(*found.values())})
     chain = Chain.of(request)
     if len(chain.stages) > 1:
         chain.check()
@@ -190,15 +166,26 @@ def _take_stages(request: Request, folders: list[epath.Path]) -> int:
     for stage in chain.stages:
         job, grown = JOBS[stage], []
         for before in [Branch()] if stage == "teacher" else branches:
-            own_request = chain.request_for(stage, teacher, before)
-            code, found = take(job, own_request)
-            if code:
-                return code
-            points = expand(own_request, job.settings, job.defaults)
-            grown += [_branch(before, point, found[point.name]) for point in points if point.name in found]
-        grown = [branch for branch in grown if branch.folder and _finished(branch.folder)]
+            own = chain.request_for(stage, teacher, before)
+            code, found = run_stage(job, own, "distill")
+            yield code, found
+            points = [point for point in expand(own, job.settings, job.defaults) if point.name in found]
+            grown += [_branch(before, p, found[p.name]) for p in points if _finished(found[p.name])]
         teacher, branches = (str(grown[0].folder), branches) if stage == "teacher" else (teacher, grown)
-    return 0
+
+
+def _without_pretraining(request: Request) -> tuple[Request, Request]:
+    """The tiny variant pre-trains its own teacher, on the student's text. Gives that request, and the rest."""
+    config, rest, own = dict(request.config), dict(request.overrides), {}
+    for name in request.overrides:
+        if name.startswith(("pretraining.", "data.tokenizer", "data.vocab_size", "data.cased")):
+            own[name.removeprefix("pretraining.")] = rest.pop(name)
+        elif name.startswith(("data.", "mesh.", "report.")):
+            own.setdefault(name, rest[name])
+    if any(name.startswith("sweep.") for name in own):
+        raise UserError("The teacher's pre-training cannot be swept: run each value in turn.")
+    pretraining = replace(request, config=config.pop("pretraining"), overrides=own)
+    return pretraining, replace(request, config=config, overrides=rest)
 
 
 def _branch(before: Branch, point: Point, folder: epath.Path) -> Branch:

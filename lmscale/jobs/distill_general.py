@@ -29,6 +29,7 @@ from lmscale.jobs.finetune_settings import BERT_RECIPE
 from lmscale.jobs.pretrain import Pretraining, corpus_inputs, existing, shared_corpus
 from lmscale.jobs.run_settings import RunSettings, TrainingSettings
 from lmscale.jobs.settings import Flat
+from lmscale.models.transformer import Params
 from lmscale.objectives.base import Variables
 from lmscale.objectives.distill_masked import TaughtTokens
 from lmscale.objectives.masking_settings import MaskingSettings
@@ -130,7 +131,7 @@ class OnCorpus(Pretraining):
         self.notes = [*self.notes, *repeated, self.start.note]
         self._teacher_values()  # A teacher without a head is refused before any run starts.
 
-    def _teacher_values(self) -> dict[str, object] | None:
+    def _teacher_values(self) -> Params | None:
         if not self.loss.taught:
             return None
         return teacher_values(self.teacher, self.teacher.weights.heads, ["masked"] * bool(self.loss.soft))

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from lmscale import files
 from lmscale.errors import UserError
 from lmscale.finetuning import planning
 from lmscale.finetuning.distillation import TEACHER, TaughtTask
-from lmscale.finetuning.material import Material
+from lmscale.finetuning.material import Material, load_material
 from lmscale.finetuning.objective import MIX
 from lmscale.finetuning.packing import Packing
 from lmscale.finetuning.settings import FileSettings
@@ -35,6 +36,7 @@ from lmscale.jobs.distill_student import (
 )
 from lmscale.jobs.finetune_settings import FinetuneSettings
 from lmscale.jobs.settings import Flat
+from lmscale.models.transformer import Params
 from lmscale.objectives.base import Variables
 from lmscale.parallel import hosts
 from lmscale.parallel.mesh import Machine
@@ -76,10 +78,19 @@ def defaults(known: Flat) -> Flat:
     return flat | {"train.length": min(flat["train.length"], (flat | known)["model.context"])}
 
 
+def teacher_heads(settings: Settings, material: Material) -> Params:
+    """In the order of the task's labels; none if it is not fine-tuned. A teacher of other labels is refused."""
+    teacher = find_base(settings.base)
+    if material.shape.head not in teacher.weights.heads:
+        return {}
+    return kept_heads(teacher.weights, teacher.model, material.shape, settings.labels, trains=False)
+
+
 def plan_for(settings: Settings, material: Material, machine: Machine) -> tuple[Plan, Packing]:
     imitation, (plan, packing) = settings.imitation, finetune_course.plan_for(settings, material, machine)
     if not imitation.loss.taught:
         return plan, packing
+    teacher_heads(settings, material)  # so that a chain is refused before its first stage
     return planning.plan_packed(
         *(settings.model, settings.train, settings.optimizer.name, settings.mesh, machine),
         *(with_teacher(plan.workload, imitation), packing.examples, settings.epochs, settings.seed),
@@ -89,7 +100,7 @@ def plan_for(settings: Settings, material: Material, machine: Machine) -> tuple[
 class OnTask(finetune_course.Finetuning):
     def __init__(self, settings: Settings, material: Material, machine: Machine) -> None:
         self.teacher, self.loss = find_base(settings.base), settings.imitation.loss
-        self.start, self._teacher_heads = Start(settings, settings.files.student), {}
+        self.start = Start(settings, settings.files.student)
         student = dataclasses.replace(settings, base=settings.files.student or settings.base)
         super().__init__(student, material, machine)
         self.settings = dataclasses.replace(self.settings, base=settings.base)
@@ -98,14 +109,12 @@ class OnTask(finetune_course.Finetuning):
         self.objective = dataclasses.replace(self.objective, mixes=False)
         if not self.loss.taught:
             return
-        if material.shape.head not in self.teacher.weights.heads:
+        self._teacher_heads = teacher_heads(settings, material)
+        if not self._teacher_heads:
             raise UserError(
                 f"The teacher {settings.base} is not fine-tuned on {material.task.name}. Do that first, with "
                 "configs/finetune.py, or leave out --config.stage."
             )
-        self._teacher_heads = kept_heads(
-            self.teacher.weights, self.teacher.model, material.shape, settings.labels, False
-        )
         self.plan, self.packing = plan_for(settings, material, machine)
         self.objective = TaughtTask(
             **vars(self.objective) | {"execution": self.plan.execution},
@@ -161,7 +170,8 @@ class OnTask(finetune_course.Finetuning):
 
 def courses(runs: Mapping[str, Settings], machine: Machine, workdir: epath.Path) -> dict[str, OnTask]:
     hosts.doing("reading the examples and the teacher", may_take_long=True)
-    return {name: OnTask(run, finetune.material_for(run), machine) for name, run in runs.items()}
+    load = functools.cache(lambda settings, template, _: load_material(settings, template))
+    return {name: OnTask(run, finetune.material_for(run, load), machine) for name, run in runs.items()}
 
 
 JOB = TrainingJob(
