@@ -93,7 +93,9 @@ def find_columns(split: Split, usual: Usual, present: Sequence[str]) -> tuple[li
     labels = found([given.label] if given.label else usual.labels, texts)
     if not given.text:
         rest = [name for name in present if name not in labels and fold(name) not in _IDS]
-        texts = found(usual.texts, labels) or (rest if labels and len(rest) == 1 else [])
+        halves = {fold(name) for option in usual.texts if " + " in option for name in option.split(" + ")}
+        only = rest if labels and len(rest) == 1 and fold(rest[0]) not in halves - {"question"} else []
+        texts = found(usual.texts, labels) or only
     if not texts:
         raise lacking("the text", "text")
     if not split.labelled:

@@ -117,6 +117,8 @@ def _read(task: Task, split: Split) -> list[Item]:
     items = list(task.shape.read(split))
     if not items:
         raise UserError(f"{split.name} holds no examples.")
+    if any(not any(item.texts[side].strip() for item in items) for side in (0, -1)):
+        raise UserError(f"A column of text is empty all through {split.name}. Check the file and columns.*.")
     return items
 
 

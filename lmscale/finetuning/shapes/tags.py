@@ -11,6 +11,7 @@ import numpy as np
 from etils import epath
 from jaxtyping import Array
 
+from lmscale.data.delimited import fold
 from lmscale.data.reading import read_lines
 from lmscale.data.tables import record_format
 from lmscale.errors import UserError
@@ -35,7 +36,10 @@ class Tags(base.Shape):
     @classmethod
     def read(cls, split: Split) -> Iterable[Item]:
         if split.path and record_format(split.path) in (None, "tsv") and split.columns == ColumnSettings():
-            return _conll(split.path, split.labelled)
+            first = fold(next((line for line in read_lines(split.path) if line.strip()), ""))
+            if not re.search(rf"\b({'|'.join(USUAL.texts)}) ({'|'.join(USUAL.labels)})$", first):
+                has_header = re.fullmatch("(word|token)( .*)? (tag|label|ner)", first)
+                return _conll(split.path, split.labelled, bool(has_header))
 
         def convert(_: Any, texts: list[Any], label: Any) -> tuple[list[str], tuple[str, ...] | None]:
             words, tags = (cell.split() if isinstance(cell, str) else cell for cell in (texts[0], label))
@@ -100,12 +104,14 @@ class Tags(base.Shape):
         return metrics.of_tags(said, [item.answer for item in items], chunked)
 
 
-def _conll(path: epath.Path, labelled: bool) -> Iterator[Item]:
+def _conll(path: epath.Path, labelled: bool, has_header: bool) -> Iterator[Item]:
     """A word a line, with its tag in the last column, and an empty line after each sentence."""
     lines = (
         (number, [cell.strip(" ") for cell in re.split("\t" if "\t" in line else " +", line.strip(" \t\n"))])
         for number, line in enumerate(read_lines(path), 1)
     )
+    if has_header:
+        next(line for line in lines if line[1][0])
     count, width = itertools.count(), 0
     for empty, group in itertools.groupby(lines, lambda line: line[1][0] in ("", "-DOCSTART-")):
         if empty:
