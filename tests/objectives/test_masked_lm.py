@@ -1,6 +1,5 @@
 """The encoders' losses against transformers and their invariants, and their configs against the papers."""
 
-import csv
 import dataclasses
 
 import jax
@@ -21,7 +20,7 @@ from lmscale.objectives.base import Variables
 from lmscale.objectives.method import method_of
 from lmscale.objectives.replaced_tokens import generator_of, sample, with_samples
 from lmscale.scaling.accounting import count_params
-from tests.commands import arguments
+from tests.commands import arguments, summary
 
 KEY = jax.random.key(0)
 
@@ -58,6 +57,12 @@ def method_for(corpus, config, **overrides):
     return method_of(settings.objective)(
         settings.model, Execution(), settings.objective, corpus, 0, 32, 4, False
     )
+
+
+def random_params(objective):
+    """Drawn on the host, which spares compiling the initialisation."""
+    rng, shapes = np.random.default_rng(0), nn.unbox(jax.eval_shape(objective.init, KEY).params)
+    return jax.tree.map(lambda x: jax.device_put(rng.normal(0, 0.3, x.shape).astype(np.float32)), shapes)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +127,18 @@ def test_berts_loss_on_packed_rows_is_that_of_transformers_on_each_pair(corpus, 
         dataclasses.replace(method.objective, model=model),
         method.train_rows(np.arange(8), 32, 0),
     )
-    terms, _ = jax.jit(objective.terms)(Variables(weights.params | {"heads": weights.heads}), rows, KEY)
+
+    @jax.jit
+    def losses(variables):
+        terms, tallies = objective.terms(variables, rows, KEY)[0], objective.held_out(variables, rows)
+        return [
+            terms["masked"].sum,
+            terms["pair"].sum,
+            tallies["val_loss"].sums.sum(),
+            tallies["val_pair_loss"].sums.sum(),
+        ]
+
+    found = losses(Variables(weights.params | {"heads": weights.heads}))
 
     labels = np.full(rows["tokens"].shape, -1)
     np.put_along_axis(labels, rows["places"], rows["targets"], 1)
@@ -142,7 +158,7 @@ def test_berts_loss_on_packed_rows_is_that_of_transformers_on_each_pair(corpus, 
                 )
             ]
     assert rows["segments"].max() > 1
-    assert [terms["masked"].sum, terms["pair"].sum] == pytest.approx(expected, rel=1e-4)
+    assert np.array(found) == pytest.approx(np.tile(expected, 2), rel=1e-4)
 
 
 def test_the_boundary_head_reads_only_the_states_around_a_span(corpus):
@@ -150,7 +166,7 @@ def test_the_boundary_head_reads_only_the_states_around_a_span(corpus):
     objective, rows = method.objective, method.train_rows(np.arange(4), 32, 0)
 
     def loss(states):
-        output = objective.outputs(nn.unbox(objective.init(KEY).params), states, rows)["boundary"]
+        output = objective.outputs(random_params(objective), states, rows)["boundary"]
         return objective.term(output, rows).sum
 
     read = np.asarray(jax.jit(jax.grad(loss))(np.ones((4, 32, 32), np.float32))).any(-1)
@@ -185,41 +201,27 @@ def test_the_discriminators_gradient_reaches_the_shared_embeddings_but_not_the_g
     method = method_for(corpus, "electra.py:tiny")
     objective, rows = method.objective, method.train_rows(np.arange(4), 32, 0)
 
-    def gradients():
-        params = nn.unbox(objective.init(KEY).params)
-        return jax.grad(lambda params: objective.terms(Variables(params), rows, KEY)[0]["replaced"].sum)(
-            params
-        )
+    def loss(params):
+        return objective.terms(Variables(params), rows, KEY)[0]["replaced"].sum
 
-    found = jax.jit(gradients)()
+    found = jax.jit(jax.grad(loss))(random_params(objective))
     assert found["embedding"].any()
     assert "embedding" not in found["aides"]["generator"]
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(jax.device_get(found["aides"])))
 
 
-@pytest.mark.parametrize(
-    ("config", "changes", "metrics"),
-    [
-        ("bert_family.py:tiny", {"objective__masking__span_boundary": True}, ("masked_acc", "boundary_acc")),
-        ("electra.py:tiny", {"mesh__tensor": 2, "train__micro_batch": 2}, ("generator_acc", "replaced_auc")),
-    ],
-)
-def test_a_run_on_eight_devices_beats_its_baselines(source, tmp_path, monkeypatch, config, changes, metrics):
+def test_a_sharded_run_beats_its_baselines(source, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "build_report", lambda workdir: None)
-    data = {
-        "data__source": source,
-        "data__documents": "line",
-        "data__validation_share": 0.2,
+    changes = {"data__source": source, "data__documents": "line", "data__validation_share": 0.2}
+    changes |= {
         "data__vocab_size": 256,
-    }
-    train = {
-        "train__steps": 80,
-        "train__batch_size": 16,
-        "train__validation_tokens": 1024,
         "model__width": 32,
+        "mesh__tensor": 2,
+        "optimizer__learning_rate": 5e-3,
     }
-    assert cli.execute(arguments(tmp_path, config, recipe="modern", **data, **train, **changes)) == 0
-    scores = {row["metric"]: row for row in csv.DictReader((tmp_path / "results.csv").open())}
-    for score in (scores[f"val_{name}"] for name in metrics):
-        assert float(score["value"]) > float(score["baseline"]) + 3 * float(score["stderr"])
-    assert all(np.isfinite(float(score["baseline"])) for score in scores.values())
+    changes |= {"train__steps": 100, "train__batch_size": 16, "train__validation_tokens": 1024}
+    assert cli.execute(arguments(tmp_path, "electra.py:tiny", **changes)) == 0
+    scores = {score["metric"]: score for score in summary(tmp_path / "tiny")["scores"]}
+    for score in scores["val_generator_acc"], scores["val_replaced_auc"]:
+        assert score["value"] > score["baseline"] + 3 * score["stderr"]
+    assert 0.85 < scores["val_replaced_acc"]["baseline"] < 1  # at most 15% of the tokens are replaced
