@@ -39,7 +39,7 @@ def pack_forms(model: ModelSettings, forms: Int[np.ndarray, "tokens bytes"]) -> 
 def embed_tokens(
     stack: nn.Module, model: ModelSettings, tokens: Array, std: float, dtype: str, edges: Array | None = None
 ) -> Words:
-    """Also makes the stack's output layer. Vectors start at about the size `std`.
+    """Also makes the stack's output layer. A table starts at the size `std`; what is read has size 1.
 
     Given the `edges` at which texts start, a run of bytes is read as one word, and each of them has its vector.
     That shows a token the rest of its word, so only a stack that steps by words may ask for it.
@@ -61,7 +61,9 @@ def embed_tokens(
         starts = edges | (forms[..., 0] != CONTINUES)
         forms = _joined(forms, starts)
     reader = (CharacterCNN if model.input == "characters" else GlyphCNN)(model, name="reader")
-    return Words(std * reader(forms.reshape(tokens.size, -1), dtype).reshape(*tokens.shape, -1), starts)
+    read = reader(forms.reshape(tokens.size, -1), dtype).reshape(*tokens.shape, -1)
+    # Otherwise Adam grows the part that all tokens share a hundredfold, and it drowns what tells them apart.
+    return Words(jax.nn.standardize(read.astype(jnp.float32), algorithm="stable"), starts)
 
 
 def _random_forms(stack: nn.Module, model: ModelSettings) -> Named:

@@ -138,6 +138,10 @@ class ModelSettings:
             raise UserError(
                 f"model.input={self.input} has no table to tie the output layer to: set model.tied=False."
             )
+        if self.input != "table" and self.scale_embedding:
+            raise UserError(
+                f"model.input={self.input} has no table to scale: set model.scale_embedding=False."
+            )
         if (self.input == "glyphs") != bool(self.font):
             raise UserError("model.input=glyphs and model.font go together: set both or neither.")
         if self.input != "characters" and (given := self._given(_FOR_CHARACTERS)):
