@@ -18,7 +18,7 @@ class Size(NamedTuple):
 
 
 SIZES = {
-    "small": Size(2, 96, 64, 2048, 16, (1e11, 4e11, 1.6e12), {"limit": 1024}),
+    "small": Size(2, 64, 64, 384, 16, (6e10, 2.4e11, 9.6e11), {"limit": 1024}),
     "tiny": Size(1, 32, 32, 384, 16, (2e10,), {"limit": 512, "dev_limit": 256}),
     "base": Size(12, 768, 512, 30522, 256, (1e18, 4e18, 1.6e19), {"tasks": ("sst2", "mrpc", "rte", "stsb")}),
 }

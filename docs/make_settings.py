@@ -35,7 +35,8 @@ def table(title: str, fields: Iterable[tuple[str, Field]], prefix: str = "") -> 
 def page() -> str:
     training = fields_of(RunSettings)
     sections = itertools.groupby(
-        training.items(), lambda item: item[0].split(".")[0] if "." in item[0] else ""
+        sorted(training.items(), key=lambda item: "." in item[0]),
+        lambda item: item[0].split(".")[0] if "." in item[0] else "",
     )
     parts = [table(title, fields_of(group).items(), "--") for title, group in GROUPS.items()]
     parts += [table(f"`{name}`" if name else "Training", fields) for name, fields in sections]

@@ -43,8 +43,12 @@ class Saver:
 
     def __init__(self, folder: epath.Path, keep: int) -> None:
         self._folder = folder
+        context = ocp.Context()
+        # Weights hardly compress, and trying would hold another copy of them in memory.
+        context.array.saving.use_compression = False
         self._checkpointer = ocp.training.Checkpointer(
             _absolute(folder),
+            context=context,
             preservation_policy=ocp.training.preservation_policies.LatestN(keep),
             cleanup_tmp_directories=True,
         )

@@ -57,8 +57,8 @@ class Plan:
 
     @property
     def needed_bytes(self) -> float:
-        """On a CPU the heap, which is never trimmed, ends up holding a step's working memory twice."""
-        return self.memory.total + (self.memory.total - self.memory.state) * (self.machine.platform == "cpu")
+        """On a CPU the heap, which is never trimmed, also holds a second step's work and a checkpoint's copy."""
+        return self.memory.total * (2 if self.machine.platform == "cpu" else 1)
 
     @property
     def fits(self) -> bool:
