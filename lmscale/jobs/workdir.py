@@ -24,6 +24,8 @@ INCIDENTAL = (
     *("train.micro_batch", "train.remat", "train.scan", "train.log_every", "train.validate_every"),
     *("train.checkpoint_every", "train.keep_checkpoints"),
 )
+# Runs that are meant to differ in one of these may differ in anything, since defaults follow from them.
+WITH_OWN_DEFAULTS = ("base", "task", "stage", "trained", "from_scratch", "files.student")
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,11 @@ class RunConfig:
 
     @cached_property
     def identity(self) -> Flat:
-        return {name: value for name, value in self.flat.items() if not name.startswith(INCIDENTAL)}
+        # On a task, validations choose the weights that are kept.
+        choosing = ("train.validate_every",) if "task" in self.flat else ()
+        return {
+            name: x for name, x in self.flat.items() if name in choosing or not name.startswith(INCIDENTAL)
+        }
 
     @property
     def weights_id(self) -> str:
@@ -102,7 +108,10 @@ def assign_folders(workdir: epath.Path, wanted: Mapping[str, RunConfig], job: st
 def _free_to_differ(one: RunConfig, other: RunConfig) -> Collection[str]:
     free = {*one.own, *other.own}
     free |= set(BUDGETS) if free & set(BUDGETS) else set()
-    if any(name.startswith(("base", "task")) for name in free):  # these bring their own defaults
+    if any(
+        name.startswith(WITH_OWN_DEFAULTS) and one.flat[name] != other.flat[name]
+        for name in free & {*one.flat}
+    ):
         return {*one.flat}
     other_data = any(name.startswith(("data.", "files.", "objective.")) for name in free)
     return free | {"corpus", "model.vocab_size"} if other_data else free
