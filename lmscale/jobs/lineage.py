@@ -97,14 +97,17 @@ def _entries(
     configs = stored_configs(workdir, "pretrain")
 
     def start_from(name: str) -> Flat:
-        optimizer = dict(configs[name].settings["optimizer"])
+        settings = configs[name].settings
+        optimizer = dict(settings["optimizer"])
         optimizer["learning_rate"] *= rate_share
-        return {"base": str(workdir / name), "optimizer": optimizer}
+        return {"base": str(workdir / name), "optimizer": optimizer, "seed": settings["seed"]}
 
     untrained = "masked" if "masked" in bases else next(iter(bases))
+    seeds = {configs[name].settings["seed"]: name for name in reversed(bases[untrained])}
     for objective, names in bases.items():
         for task, values in tasks.items():
             for name in names:
                 yield values | start_from(name) | {"name": f"{name}-{task}"}
-            if objective == untrained:
-                yield values | start_from(names[0]) | {"name": f"not_pretrained-{task}", "from_scratch": True}
+            for seed, name in seeds.items() if objective == untrained else ():
+                label = "-".join(["not_pretrained", *[f"seed={seed}"] * (len(seeds) > 1), task])
+                yield values | start_from(name) | {"name": label, "from_scratch": True}

@@ -113,7 +113,12 @@ def _free_to_differ(one: RunConfig, other: RunConfig) -> Collection[str]:
         for name in free & {*one.flat}
     ):
         return {*one.flat}
-    other_data = any(name.startswith(("data.", "files.", "objective.")) for name in free)
+    inputs = [name for name in one.flat if name.startswith(("data.", "files."))]
+    # An objective may cut the same text into other tokens.
+    other_data = any(name in free for name in inputs) or (
+        any(name.startswith("objective.") for name in free)
+        and all(one.flat[n] == other.flat[n] for n in inputs)
+    )
     return free | {"corpus", "model.vocab_size"} if other_data else free
 
 
