@@ -4,7 +4,7 @@ import functools
 import numbers
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -88,8 +88,11 @@ class Encoder:
         guesses = self._guesses(masked, top_k)
         return [[next(guesses) for _ in own] for own in places]
 
-    def classify(self, texts: Texts, *, truncate: bool = False) -> list[dict[str, float]]:
-        """Each label's probability, likeliest first. A head with one output gives that number instead."""
+    def classify(self, texts: Texts, *, truncate: bool | Literal["start"] = False) -> list[dict[str, float]]:
+        """Each label's probability, likeliest first. A head with one output gives that number instead.
+
+        With `truncate`, a text that is too long loses its end, or its "start".
+        """
         self._require_head("classes", "classify")
         task = replace(self._task, mixes=MIX in self.weights.heads)
         examples = self._examples(texts, self._template.encode, truncate, self._both_orders)
@@ -127,7 +130,7 @@ class Encoder:
         self,
         texts: Texts,
         encode: Callable[[Sequence[str]], Sequence[Any]],
-        truncate: bool | None,  # None where the caller has no such choice
+        truncate: bool | Literal["start"] | None,  # None where the caller has no such choice
         both_orders: bool = False,
     ) -> list[Example]:
         template, groups = self._template, _grouped(texts)
@@ -143,6 +146,8 @@ class Encoder:
                 )
             if both_orders and len(parts) == 1:
                 raise UserError(f"texts[{index}] is one text, but this model compares pairs.")
+            if truncate == "start":
+                parts = [part[::-1] for part in template.fitted([part[::-1] for part in parts])[0]]
             orders = (parts, parts[::-1])[: 1 + both_orders]
             joined = [template.joined(template.fitted(order)[0]) for order in orders]
             if not len(joined[0]["tokens"]):
