@@ -116,6 +116,10 @@ def time_rollouts(
         snapshot = Snapshot(number - 1, state.variables, mesh, run.trainer.batch_sharding, None, str, len)
         rounds[number] = run.course.refresh(snapshot)
 
+    for number in range(2, repeats + 2):
+        ours(
+            number
+        )  # The decoder has a few shapes, which a run compiles once, and one round may not meet them all.
     our_time = seconds(ours, repeats)
     policy, reference = torch_model(name), torch_model(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")

@@ -1,5 +1,6 @@
 """Judges a policy's English, before and after, with a model that played no part: python fluency.py RUN PROMPTS"""
 
+import itertools
 import math
 import pathlib
 import sys
@@ -23,7 +24,7 @@ def main(run: str, path: str) -> None:
     for name, answers in written.items():
         scored = judge.score([pair for pair in zip(prompts, answers, strict=True) if pair[1]])
         loss, stderr = ratio([-each.logprob for each in scored], [each.tokens for each in scored])
-        bigrams = [pair for words in map(str.split, answers) for pair in zip(words, words[1:], strict=False)]
+        bigrams = [pair for words in map(str.split, answers) for pair in itertools.pairwise(words)]
         print(
             f"{name}: {loss:.2f} ± {stderr:.2f} nats a token under {JUDGE} (perplexity {math.exp(loss):.0f}), "
             f"{len(set(bigrams)) / len(bigrams):.1%} of word pairs distinct, "

@@ -68,7 +68,7 @@ def read_records(path: epath.Path, kind: Kind) -> Iterator[Record]:
     for line, given in read_rows(path):
         try:
             for fields in _instances(_folded(given)):
-                record = _record(fields)
+                record = _record(_without_answers(fields) if kind == "prompts" else fields)
                 if record is None or not _suffices(record, kind):
                     raise UserError(f"needs {_NEEDED[kind]}, but has the fields {str(list(given))[:200]}.")
                 "".join([*record.turns, *record.answers]).encode()
@@ -83,6 +83,12 @@ def _suffices(record: Record, kind: Kind) -> bool:
     if kind == "preferences":
         return len(record.answers) > 1
     return kind == "prompts" or bool(record.exchanges)
+
+
+def _without_answers(fields: dict[str, Any]) -> dict[str, Any]:
+    """Whatever form they have is then no obstacle. A pair stays, since it may hold the prompt."""
+    unused = (*_COMPLETIONS, *_CANDIDATES, "ranking") if _first(fields, _PROMPTS) else ()
+    return {name: value for name, value in fields.items() if name not in unused}
 
 
 def _folded(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,7 +124,11 @@ def _record(fields: Mapping[str, Any]) -> Record | None:
         return Record.of([asked], answers, scores)
     if len(answers) == 1:
         return None
-    prompt = chat.common_prompt(answers)
+    if not (prompt := chat.common_prompt(answers)):
+        raise UserError(
+            f"has no prompt among the fields {str(list(fields))[:200]}, and its answers do not start alike. "
+            'Call that field prompt; if there is none, give "prompt": "".'
+        )
     return Record.of([prompt], [answer[len(prompt) :] for answer in answers], scores)
 
 
@@ -178,7 +188,7 @@ def _answers(fields: Mapping[str, Any]) -> tuple[list[Any], list[float]]:
         answers = _list(fields, "ranking")
         return answers, [-float(place) for place in range(len(answers))]
     name = _first(fields, _COMPLETIONS)
-    if name and fields.get("label", True) in (False, "false", "False"):
+    if name and str(fields.get("label")).lower() == "false":
         raise UserError("its label marks the completion as a bad one. Leave such records out.")
     return [fields[name]] if name else [], []
 

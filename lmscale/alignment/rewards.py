@@ -94,7 +94,7 @@ class ClassifierReward:
 
     def __call__(self, prompts: Sequence[str], answers: Sequence[str], mesh: Mesh) -> dict[str, np.ndarray]:
         texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
-        beliefs = self._classifier.classify(texts, truncate=True)
+        beliefs = self._classifier.classify(texts, truncate="start")
         rewards = np.array([belief[self.label] for belief in beliefs])
         if len(beliefs[0]) == 1:
             return {"reward": rewards}

@@ -38,9 +38,11 @@ class Split:
 
 
 def trained_topics(folder: epath.Path | None) -> frozenset[str]:
-    """Of the run in that folder and the stages before it."""
-    path = folder and folder / TOPICS_FILE
-    return frozenset(path.read_text().split() if path and path.exists() else ())
+    """Of the run that the folder is or holds, and of the stages before it."""
+    paths = (
+        [*folder.glob(TOPICS_FILE), *folder.glob(f"*/{TOPICS_FILE}")] if folder and folder.is_dir() else []
+    )
+    return frozenset(topic for path in paths for topic in path.read_text().split())
 
 
 def records_of(source: str, kind: Kind) -> list[Record]:

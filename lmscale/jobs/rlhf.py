@@ -8,9 +8,11 @@ from dataclasses import dataclass, field, make_dataclass, replace
 from typing import Annotated, Literal
 
 from lmscale import results
+from lmscale.alignment.rewards import find_reward
 from lmscale.errors import UserError
 from lmscale.jobs import dpo, ppo, reward, sft
 from lmscale.jobs import plan as planning
+from lmscale.jobs.course import TrainingJob
 from lmscale.jobs.request import Request
 from lmscale.jobs.settings import Flat, fields_of, flatten, typed
 from lmscale.jobs.sweep import expand
@@ -59,14 +61,8 @@ def run(request: Request) -> int:
             request, config={**config, "base": base, "runs": [{"name": stage}]}, overrides=overrides
         )
 
-    # A mistake in the last stage's settings or records should not wait for the first to finish.
     for stage in stages:
-        points = expand(request_for(stage, chain.base), JOBS[stage].settings, JOBS[stage].defaults)
-        if points[0].swept and stage != stages[-1]:
-            raise UserError(f"Only the last stage can be swept, as in --config.{stages[-1]}.sweep.seed=0,1.")
-        planning.require_fits(
-            {point.name: JOBS[stage].plan(point.settings, this_machine()) for point in points}
-        )
+        _check(JOBS[stage], request_for(stage, chain.base), stages)
     base, code = chain.base, 0
     for stage in stages:
         if code := run_sweep(JOBS[stage], request_for(stage, base), stage_of="rlhf"):
@@ -75,6 +71,17 @@ def run(request: Request) -> int:
     runs = sorted(results.read_summaries(request.workdir), key=lambda run: list(JOBS).index(run.job))
     conclude(request.workdir, [request.workdir / run.name for run in runs])
     return code
+
+
+def _check(job: TrainingJob, request: Request, stages: list[str]) -> None:
+    """A mistake in the last stage's settings or inputs should not wait for the first to finish."""
+    points = expand(request, job.settings, job.defaults)
+    if points[0].swept and job.name != stages[-1]:
+        raise UserError(f"Only the last stage can be swept, as in --config.{stages[-1]}.sweep.seed=0,1.")
+    planning.require_fits({point.name: job.plan(point.settings, this_machine()) for point in points})
+    job.scored_with([point.settings for point in points])
+    for point in points if job.name == "ppo" and "reward" not in stages else ():
+        find_reward(point.settings.files.reward, point.settings.reward_label)
 
 
 def _of_stage(stage: str, layer: Flat) -> Flat:

@@ -6,7 +6,7 @@ from etils import epath
 from lmscale.alignment.examples import Framing
 from lmscale.alignment.records import Record, read_records
 from lmscale.alignment.settings import RecordSettings
-from lmscale.alignment.splits import load_split
+from lmscale.alignment.splits import load_split, trained_topics
 from lmscale.data.tokenizer import ByteTokenizer
 from lmscale.errors import UserError
 
@@ -65,6 +65,11 @@ def test_every_form_of_a_preference_reads_alike(tmp_path, row):
     ]
 
 
+def test_prompts_are_read_whatever_their_answers_are(tmp_path):
+    rows = {"question": "Hi", "answer": ["a", "b"]}, {"messages": [USER]}, {"messages": [USER, said("Yes")]}
+    assert [record.prompt for record in read_records(written(tmp_path, *rows), "prompts")] == [ASKED] * 3
+
+
 def test_a_prompt_that_is_not_given_ends_at_a_whole_word(tmp_path):
     (record,) = read_records(
         written(tmp_path, {"chosen": "It is blue", "rejected": "It is black"}), "preferences"
@@ -76,6 +81,7 @@ def test_a_prompt_that_is_not_given_ends_at_a_whole_word(tmp_path):
     ("row", "cause"),
     [
         ({"prompt": "a", "completion": "b"}, "needs chosen and rejected"),
+        ({"query": "a", "chosen": "b", "rejected": "c"}, "has no prompt among"),
         ({"prompt": "a", "answers": ["b", "c"]}, "needs scores"),
         ({"prompt": "a", "answers": ["b", "c"], "scores": [1]}, "a number for each"),
         ({"prompt": "a", "answers": ["b", "c"], "scores": [1, float("nan")]}, "a number for each"),
@@ -119,6 +125,9 @@ def test_held_out_prompts_are_in_no_stage_s_training(tmp_path):
     sft = load_split(RecordSettings(str(first)), "demonstrations", BYTES, frozenset())
     assert 4 <= len(prompts(sft.held_out)) <= 20
     assert not prompts(sft.held_out) & prompts(sft.training)
+
+    sft.save_topics(epath.Path(tmp_path / "run"))
+    assert trained_topics(epath.Path(tmp_path / "run")) == trained_topics(epath.Path(tmp_path)) == sft.trained
 
     second = str(written(tmp_path, *numbered(range(100, 400))))
     for data in (

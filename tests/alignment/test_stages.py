@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import shutil
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -15,12 +16,14 @@ from lmscale.alignment.functions import find_function
 from lmscale.alignment.rewards import find_reward
 from lmscale.alignment.splits import records_of
 from lmscale.cli import execute
+from lmscale.data.tokenizer import ByteTokenizer
 from lmscale.errors import UserError
+from lmscale.hub.exporting import export_model
 from lmscale.jobs import training
 from lmscale.parallel.mesh import MeshShape, build_mesh
 from lmscale.training import checkpoints
 from tests.commands import metrics, summary
-from tests.tiny_models import hub_folder
+from tests.tiny_models import hub_folder, random_weights
 
 REWARD = """
 def lower_case(prompts, answers):
@@ -139,6 +142,23 @@ def test_ppo_raises_a_function_s_reward_on_held_out_prompts(inputs, tmp_path, mo
     assert scores["val_kl"] > 0
 
 
+def test_a_classifier_rewards_its_belief_in_the_label(tmp_path):
+    head = {
+        "kernel": np.random.default_rng(0).normal(size=(32, 2)).astype(np.float32),
+        "bias": np.zeros(2, np.float32),
+    }
+    weights = replace(random_weights(layers=1), heads={"classes": head}, labels=("BAD", "GOOD"))
+    export_model(weights, ByteTokenizer(), epath.Path(tmp_path))
+    expected = np.array([belief["GOOD"] for belief in lmscale.load(tmp_path).classify(["a b", "cd", "e fg"])])
+    measured = find_reward(str(tmp_path), "good")(["a", "c", "e"], [" b", "d", " fg"], None)
+    assert measured["reward"].tolist() == expected.tolist()
+    assert measured["label_share"].tolist() == (expected > 0.5).tolist()
+    long, end = (find_reward(str(tmp_path), "good")(["x" * n], [" yes"], None)["reward"] for n in (99, 12))
+    assert long == end
+    with pytest.raises(UserError, match="reward_label is one of BAD, GOOD"):
+        find_reward(str(tmp_path))
+
+
 @pytest.mark.parametrize(
     ("config", "settings", "cause"),
     [
@@ -153,6 +173,7 @@ def test_ppo_raises_a_function_s_reward_on_held_out_prompts(inputs, tmp_path, mo
         ("rlhf", {"ppo.kl_wieght": 1}, "Did you mean ppo.kl_weight"),
         ("rlhf", {"beta": 1}, "does not apply to a chain of sft, reward, ppo"),
         ("rlhf", {"files.reward": "builtin"}, "rewarded by the reward stage"),
+        ("rlhf", {"stages": "sft,ppo", "files.reward": "absent.py:f"}, "Write FILE.py:NAME"),
         ("rlhf", {"sweep.seed": "0,1"}, "Only the last stage"),
     ],
 )
