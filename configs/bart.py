@@ -26,15 +26,20 @@ def get_config(argument: str = "") -> ConfigDict:
                 "init": "gpt1",
                 "dropout": 0.1,
             },
-            # The paper gives no optimizer. It follows RoBERTa in its scale, and this is RoBERTa-large's.
+            # BART follows RoBERTa in its scale, so this config takes RoBERTa-large's optimizer.
             "optimizer": {"learning_rate": 4e-4, "beta2": 0.98, "epsilon": 1e-6, "weight_decay": 0.01},
             "train": {"schedule": "linear", "warmup_fraction": 30_000 / STEPS, "final_rate": 0.0},
         },
     }
+    # Short rows and many steps, or it would end before the decoder has learnt to read its source.
     tiny = {
-        "model": {"encoder_layers": 2},
+        "model": {"layers": 1, "encoder_layers": 1},
         "data": {"tokenizer": "bpe", "vocab_size": 512},
-        "train": {"batch_size": 8, "length": None, "steps": 500},
-        "paper": {"model": {"dropout": 0.0}, "train": {"warmup_fraction": 0.2}},
+        "train": {"length": 32, "steps": 1600, "validate_every": 200},
+        "paper": {
+            "model": {"dropout": 0.0},
+            "optimizer": {"learning_rate": 2e-3},
+            "train": {"warmup_fraction": 0.1},
+        },
     }
     return family("bart", argument, SIZES, shared, tiny=tiny, trial={"data": tiny["data"]}, prompted=False)

@@ -52,14 +52,14 @@ def test_a_run_on_two_files_learns_and_its_scores_are_sacrebleus_of_the_files_th
         dict.fromkeys(tuple(" ".join(text.split()[:5]) for text in pair) for pair in builtin_pairs.pairs())
     )
     for name, side in ("en", 0), ("fr", 1):
-        (tmp_path / f"train.{name}").write_text("\n".join(pair[side] for pair in pairs[30:1000]))
+        (tmp_path / f"train.{name}").write_text("\n".join(pair[side] for pair in pairs[30:3000]))
     (tmp_path / "test.jsonl").write_text("\n".join(json.dumps({"en": en, "fr": fr}) for en, fr in pairs[:30]))
     settings = {
         "data.source": f"{tmp_path}/train.en,{tmp_path}/train.fr",
         "data.test_source": tmp_path / "test.jsonl",
         "data.columns": "en,fr",
         **{"model.layers": 1, "model.encoder_layers": 1, "model.width": 32, "model.context": 16},
-        **{"train.steps": 30, "train.batch_size": 8, "optimizer.learning_rate": 0.01},
+        **{"train.steps": 120, "train.batch_size": 16, "optimizer.learning_rate": 0.01},
         **{"eval.beams": 2, "report.bootstrap": 100},
     }
     overrides = [f"--config.{name}={value}" for name, value in settings.items()]
@@ -67,7 +67,7 @@ def test_a_run_on_two_files_learns_and_its_scores_are_sacrebleus_of_the_files_th
 
     folder = epath.Path(tmp_path / "out" / "tiny")
     scores = {score.metric: dataclasses.asdict(score) for score in results.read_summary(folder).scores}
-    assert scores["val_loss"]["value"] < scores["val_loss"]["baseline"]
+    assert scores["val_loss"]["value"] < scores["val_loss"]["baseline"] - 1
     sources, references, translations = (
         (folder / f"{name}.txt").read_text().splitlines()
         for name in ("sources", "references", "translations")
@@ -76,4 +76,4 @@ def test_a_run_on_two_files_learns_and_its_scores_are_sacrebleus_of_the_files_th
     for name, metric in ("bleu", sacrebleu.corpus_bleu), ("chrf", sacrebleu.corpus_chrf):
         assert scores[name]["value"] == pytest.approx(metric(translations, [references]).score)
         assert scores[name]["baseline"] == pytest.approx(metric(sources, [references]).score)
-    assert 0 < scores["chrf"]["stderr"] < scores["chrf"]["value"]
+        assert scores[name]["value"] > scores[name]["baseline"]

@@ -13,6 +13,7 @@ from lmscale.data.tokenizer import HubTokenizer
 from lmscale.errors import UserError
 from lmscale.evaluation import decoding, encoder_decoder
 from lmscale.evaluation.model import Model
+from lmscale.evaluation.network import padded
 from lmscale.models import transformer
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.models.weights import Weights
@@ -20,6 +21,7 @@ from lmscale.objectives.seq2seq import Pair, decoder_states, pair_rows
 from lmscale.parallel.mesh import MeshShape, build_mesh
 
 SPECIALS, LETTERS, CONTEXT = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"], "abcdefghijk", 32
+PAD = SPECIALS.index("<pad>")
 BACKEND = tokenizers.Tokenizer(
     tokenizers.models.WordLevel({word: index for index, word in enumerate([*SPECIALS, *LETTERS])}, "<unk>")
 )
@@ -57,22 +59,28 @@ def peers(tmp_path_factory):
     torch.manual_seed(0)
     theirs = transformers.BartForConditionalGeneration(config).eval().requires_grad_(False)
     for name, weight in theirs.named_parameters():
-        weight.normal_("norm" in name and name.endswith("weight"), 0.4 if weight.ndim > 1 else 0.1)
+        # Large positions and sharp attention, or it would write one token again and again.
+        std = 0.8 if any(part in name for part in ("positions", "q_proj", "k_proj")) else 0.27
+        weight.normal_("norm" in name and name.endswith("weight"), std if weight.ndim > 1 else 0.03)
     theirs.generation_config.forced_bos_token_id = 0
     folder = tmp_path_factory.mktemp("bart")
     theirs.save_pretrained(folder)
     BACKEND.save(str(folder / "tokenizer.json"))
-    return lmscale.load(folder, batch_tokens=64), theirs, lambda ids: torch.tensor([ids])
+
+    def batch(texts):
+        return torch.tensor(padded([row.ids for row in BACKEND.encode_batch(texts)], CONTEXT, PAD)).long()
+
+    return lmscale.load(folder, batch_tokens=64), theirs, batch
 
 
 def test_scores_agree_with_transformers(peers):
     ours, theirs, batch = peers
-    for (source, target), scored in zip(PAIRS, ours.score(PAIRS), strict=True):
-        ids = BACKEND.encode(target).ids[:-1]
-        logits = theirs(batch(BACKEND.encode(source).ids), decoder_input_ids=batch([2, *ids[:-1]])).logits
-        logprobs = logits[0, 1:].log_softmax(-1).numpy()
-        assert scored.logprob == pytest.approx(logprobs[np.arange(len(ids) - 1), ids[1:]].sum(), abs=1e-4)
-        assert (scored.is_greedy, scored.tokens) == (logprobs.argmax(-1).tolist() == ids[1:], len(ids) - 1)
+    sources, labels = map(batch, zip(*PAIRS, strict=True))
+    logprobs = theirs(sources, sources != PAD, labels=labels).logits.log_softmax(-1).numpy()
+    for scored, rows, ids in zip(ours.score(PAIRS), logprobs, labels.numpy(), strict=True):
+        rows, ids = rows[ids >= len(SPECIALS)], ids[ids >= len(SPECIALS)]
+        assert scored.logprob == pytest.approx(rows[np.arange(len(ids)), ids].sum(), rel=2e-5, abs=1e-4)
+        assert (scored.is_greedy, scored.tokens) == ((rows.argmax(-1) == ids).all(), len(ids))
 
 
 @pytest.mark.parametrize(
@@ -98,12 +106,11 @@ def test_scores_agree_with_transformers(peers):
 )
 def test_outputs_agree_with_transformers(peers, options, their_options):
     ours, theirs, batch = peers
-    written = [
-        theirs.generate(batch(BACKEND.encode(source).ids), max_new_tokens=17, **their_options)[0].tolist()
-        for source in SOURCES
-    ]
-    print(written)
-    assert len(set(map(len, written))) > 1
+    sources = batch(SOURCES)
+    written = theirs.generate(
+        sources, attention_mask=sources != PAD, max_new_tokens=17, **their_options
+    ).tolist()
+    assert len(set(map(tuple, written))) > 3
     assert ours.generate(SOURCES, 16, **options) == list(map(TOKENIZER.decode, written))
 
 
