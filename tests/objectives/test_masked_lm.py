@@ -217,9 +217,9 @@ def test_a_sharded_run_beats_its_baselines(source, tmp_path, monkeypatch):
         "data__vocab_size": 256,
         "model__width": 32,
         "mesh__tensor": 2,
-        "optimizer__learning_rate": 5e-3,
+        "recipe": "modern",
     }
-    changes |= {"train__steps": 100, "train__batch_size": 16, "train__validation_tokens": 1024}
+    changes |= {"train__steps": 60, "train__batch_size": 16, "train__validation_tokens": 1024}
     assert cli.execute(arguments(tmp_path, "electra.py:tiny", **changes)) == 0
     scores = {score["metric"]: score for score in summary(tmp_path / "tiny")["scores"]}
     for score in scores["val_generator_acc"], scores["val_replaced_auc"]:
