@@ -15,4 +15,4 @@ class Weights:
     fingerprint: str  # changes whenever the parameters do
     heads: dict[str, Any] = field(default_factory=dict)  # by name, as in `heads.py`
     labels: tuple[str, ...] = ()  # what the outputs of its "classes" or "tokens" head are called
-    decoder_start: tuple[int, ...] = ()  # what an imported encoder-decoder's decoder is given first; see `Frame`
+    decoder_start: tuple[int, ...] = ()  # what an imported decoder is given first; see `Frame`
