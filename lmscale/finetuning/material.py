@@ -85,7 +85,7 @@ def load_material(
         )
     labels = _labels(task, settings, items, head_labels)
     shape = task.shape(labels, **_options(task, settings, template, items))
-    numbered, examples = task.labels or labels, {}
+    numbered, examples = task.labels or (labels if settings.labels else ()), {}
     reference = next(iter(items.values()))[0]
     for name, own in items.items():
         if isinstance(shape, WholeText) and len(own[0].texts) != len(reference.texts):
@@ -127,7 +127,7 @@ def _labels(
         return given or task.labels
     if head_labels:
         return tuple(head_labels())
-    held_out = [item for name, own in items.items() if name not in (TRAIN, PREDICT) for item in own]
+    held_out = [item for name, own in items.items() if name.startswith(DEV) for item in own]
     return task.shape.labels_in(items[TRAIN], held_out)
 
 

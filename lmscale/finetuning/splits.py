@@ -38,7 +38,7 @@ def read_splits(task: Task, settings: TaskSettings, trains: bool) -> Splits:
     published = [*task.files, *([TRAIN, DEV] if task.generate else [])]
     if settings.files.data_dir and not task.files:
         raise UserError(f"files.data_dir is for published tasks, not {task.name}: give files.train.")
-    if settings.files.data_dir or (trains and not given[TRAIN]) or not found:
+    if settings.files.data_dir or (trains and (not given[TRAIN] or task.hub or task.generate)) or not found:
         for name in published:
             if name.split("_")[0] not in given or not given[name.split("_")[0]]:
                 split = _published(task, settings, name) if trains or name != TRAIN else None
@@ -56,6 +56,7 @@ def read_splits(task: Task, settings: TaskSettings, trains: bool) -> Splits:
     ]
     if trains and DEV not in items:
         items[TRAIN], items[DEV] = _hold_out(task, items[TRAIN])
+        partial |= {DEV} if task.files else set()
         notes.append(f"{len(items[DEV]):,} examples of {found[TRAIN].name} are held out as its dev set.")
     return Splits(items, notes, partial)
 

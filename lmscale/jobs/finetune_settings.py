@@ -140,5 +140,9 @@ def _inherited(before: Flat, task: Task) -> Flat:
         return {}
     names = ["train.length", "train.precision", *SHAPE_OPTIONS]
     if find_task(before["task"]) is task:
-        names += ["metric", *(f"columns.{own.name}" for own in dataclasses.fields(TaskSettings().columns))]
+        names += [
+            "metric",
+            "labels",
+            *(f"columns.{own.name}" for own in dataclasses.fields(TaskSettings().columns)),
+        ]
     return {name: before[name] for name in names if name in before}

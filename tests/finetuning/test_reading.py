@@ -112,7 +112,8 @@ def test_a_users_file_is_read_however_it_was_saved(tmp_path, name, content, colu
             "question,context,answer\nWho?,Anna left.,Berg\n",
             "line 2.*does not have the answer",
         ),
-        ("choice", "a.csv", "question,a,b,c,label\nWhich?,x,y,z,1\n", "either 0 or 1"),
+        ("choice", "a.csv", "question,a,b,c,label\nWhich?,x,y,z,1\n", "from 0 or from 1"),
+        ("choice", "a.csv", "question,a,b,label\n1+1,2,1,2\n0+1,2,1,1\n", "a candidate's text"),
     ],
 )
 def test_bad_input_is_refused_with_its_place(tmp_path, task, name, content, message):
@@ -160,3 +161,28 @@ def test_a_held_out_dev_set_shares_no_text_with_training(tmp_path):
     found = load_material(TaskSettings(files=FileSettings(train=name)), template())
     train, dev = ({item.texts for item in found.items[split]} for split in ("train", "dev"))
     assert (len(found.items["dev"]), len(dev), len(train)) == (15, 5, 45) and not train & dev
+
+
+def test_a_choices_text_may_be_a_number(tmp_path):
+    found = material(tmp_path / "a.csv", "question,a,b,answer\nQ,2,1,2\nR,x,y,y\n", "choice")
+    assert [item.answer for item in found.items["train"]] == [0, 1]
+
+
+def test_numbers_stand_for_named_labels_only_in_an_order_that_is_given(tmp_path):
+    train = write(tmp_path / "a.csv", "text,label\na,yes\nb,no\n")
+    files = FileSettings(train=train, dev=write(tmp_path / "b.csv", "text,label\nc,0\n"))
+    with pytest.raises(UserError, match="line 2: the label '0'"):
+        load_material(TaskSettings(files=files), template())
+    found = load_material(TaskSettings(files=files, labels=("yes", "no")), template())
+    assert pairs(found, "dev") == [(("c",), "yes")]
+
+
+def test_the_test_set_does_not_decide_a_taggers_labels(tmp_path):
+    train, test = write(tmp_path / "a.conll", "a O\nb B-X\n"), write(tmp_path / "b.conll", "c B-Y\n")
+    with pytest.raises(UserError, match="line 1: the label 'B-Y'"):
+        load_material(TaskSettings("tags", FileSettings(train=train, dev=train, test=test)), template())
+
+
+def test_a_published_task_keeps_its_dev_set_when_given_other_training_examples(tmp_path):
+    files = FileSettings(train=write(tmp_path / "a.csv", "text,label\na,copy\nb,upper\n"))
+    assert len(load_material(TaskSettings("which_rule", files), template()).items["dev"]) == 512

@@ -115,7 +115,7 @@ def _candidates(row: Row, named: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _index(label: str, choices: Sequence[str], keys: Sequence[str]) -> int | str:
-    """A number is left as text: only the whole file tells whether it counts from 0 or 1."""
+    """A number is left as text: only the whole file tells what it means."""
     if fold(label) in keys:
         return keys.index(fold(label))
     if label.isdecimal():
@@ -131,17 +131,19 @@ def _numbered(items: list[Item]) -> list[Item]:
     numbered = [item for item in items if isinstance(item.answer, str)]
     if not numbered:
         return items
-    readings = [
-        [
-            item._replace(answer=int(item.answer) - first) if isinstance(item.answer, str) else item
-            for item in items
-        ]
-        for first in (0, 1)
-        if all(0 <= int(item.answer) - first < len(item.texts) - 1 for item in numbered)
-    ]
+    indices = [[int(item.answer) - first for item in numbered] for first in (0, 1)]
+    sizes = [len(item.texts) - 1 for item in numbered]
+    readings = {
+        tuple(own) for own in indices if all(0 <= n < size for n, size in zip(own, sizes, strict=True))
+    }
+    texts = [[text.strip() for text in item.texts[1:]] for item in numbered]
+    if all(item.answer in own for item, own in zip(numbered, texts, strict=True)):
+        as_text = tuple(own.index(item.answer) for item, own in zip(numbered, texts, strict=True))
+        readings = {as_text} if len(numbered) < len(items) else readings | {as_text}
     if len(readings) != 1:
         raise UserError(
-            f"From {numbered[0].place} on, the labels could count the candidates from "
-            f"{'either 0 or' if readings else 'neither 0 nor'} 1. Write them as letters: A, B, and so on."
+            f"From {numbered[0].place} on, cannot tell whether a label counts the candidates from 0 or from 1, "
+            "or is a candidate's text. Write the labels as letters: A, B, and so on."
         )
-    return readings[0]
+    chosen = iter(readings.pop())
+    return [item._replace(answer=next(chosen)) if isinstance(item.answer, str) else item for item in items]
