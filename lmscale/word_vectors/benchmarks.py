@@ -24,6 +24,7 @@ FILES = {"wordsim353": "wordsim353.tsv", "simlex999": "simlex999.txt", "analogie
 CANDIDATES = 300_000  # the most frequent words, among which an analogy's answer is sought, as in gensim
 SHOWN_WORDS, SHOWN_NEIGHBOURS = 12, 8
 _SCORES_AT_ONCE = 2**24
+_RATING = re.compile(r"[-+−]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?")
 
 
 @dataclass(frozen=True)
@@ -118,24 +119,23 @@ def _locate(task: str, data_dir: str | None) -> tuple[str, epath.Path]:
 
 
 def read_benchmark(name: str, path: epath.Path) -> Benchmark:
-    """Lines of two words and a rating, or of four words. A title and a header above the ratings are skipped."""
+    """Lines of two words and a rating, or of four words. Pairs may have a header, such as `Word 1,Word 2,Score`."""
     lines = list(_cells(path))
-    first = next((i for i, (_, cells) in enumerate(lines) if len(cells) > 2 and _is_rating(cells[-1])), None)
-    lines = lines[first:]
+    first = next((i for i, (_, cells) in enumerate(lines) if cells[2:] and _RATING.fullmatch(cells[2])), None)
+    headers = [i for i in range(first or 0) if sum("word" in cell.lower() for cell in lines[i][1]) > 1]
+    lines = lines[headers[0] + 1 :] if headers else lines
     width, form = (4, "four words") if first is None else (3, "two words and a rating")
     if not lines:
         raise UserError(f"{path} holds neither word pairs nor analogies.")
     for where, cells in lines:
         if len(cells) != width or not all(cells):
-            raise UserError(f"{where}: expected {form}, but found {str(cells)[:200]}.")
+            raise UserError(
+                f"{where}: expected {form}, but found {str(cells)[:200]}. A # makes a line a comment."
+            )
     if first is None:
         return Benchmark(name, [cells for _, cells in lines])
     ratings = parse_numbers([cells[2] for _, cells in lines], [where for where, _ in lines])
     return Benchmark(name, [cells[:2] for _, cells in lines], ratings)
-
-
-def _is_rating(cell: str) -> bool:
-    return bool(re.fullmatch(r"[-+−]?[0-9]*[.,]?[0-9]+", cell))
 
 
 def _cells(path: epath.Path) -> Iterator[tuple[str, list[str]]]:

@@ -82,6 +82,8 @@ def test_pairs_as_people_save_them(tmp_path, text):
     [
         ("a b 1\nc d\n", "line 2: expected two words and a rating"),
         ("a b 1\nc d high\n", "line 2: 'high' is not a finite number"),
+        ("Word 1,Word 2,Score\na,b,n/a\nc,d,1\n", "line 2: 'n/a'"),
+        ("a b 1 checked\n", "line 1: expected two words and a rating"),
         ("a b c d\na b c\n", "line 2: expected four words"),
         ("# nothing\n", "holds neither"),
     ],
