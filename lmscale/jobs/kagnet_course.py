@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 from etils import epath
 
 from lmscale.data import order
@@ -148,7 +147,10 @@ def plan_for(
         settings.network, settings.graph if settings.use_graph else None, relations, encoder.width
     )
     params = jax.eval_shape(objective.init, jax.random.key(0)).params
-    size, candidates = optax.tree.size(params), max(len(item.texts) - 1 for item in items)
+    size, candidates = (
+        sum(x.size for x in jax.tree.leaves(params)),
+        max(len(item.texts) - 1 for item in items),
+    )
     flops = candidates * objective.flops_per_candidate(params)
     workload = Workload(ParamCount(size, size), lambda _: flops, branches=False)
     steps = train.steps or math.ceil((settings.epochs or EPOCHS) * len(items) / train.batch_size)

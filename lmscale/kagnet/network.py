@@ -148,4 +148,4 @@ class KagNet:
             uses |= {name: graph.nodes for name in params if name.startswith("gcn_")}
             uses |= {"pair_question": graph.question_concepts, "pair_answer": graph.answer_concepts}
             uses["pair"] = graph.question_concepts * graph.answer_concepts
-        return 6.0 * sum(uses.get(name, 1) * optax.tree.size(tree) for name, tree in params.items())
+        return 6.0 * sum(uses.get(path[0].key, 1) * x.size for path, x in jax.tree.leaves_with_path(params))

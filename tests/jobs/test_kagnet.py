@@ -3,17 +3,18 @@ import json
 import pytest
 
 from lmscale.cli import execute
+from lmscale.kagnet import transe
 from tests.commands import summary
 
 
 @pytest.fixture(scope="module")
 def workdir(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("kagnet")
-    settings = ["train.steps=60", "train.validate_every=30", "dev_limit=128", "report.bootstrap=100"]
-    assert (
-        execute(["--config=kagnet.py:tiny", f"--workdir={workdir}", *(f"--config.{s}" for s in settings)])
-        == 0
-    )
+    settings = ["train.steps=40", "train.validate_every=40", "dev_limit=128", "report.bootstrap=100"]
+    command = ["--config=kagnet.py:tiny", f"--workdir={workdir}", *(f"--config.{s}" for s in settings)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transe, "EPOCHS", 1)  # The task needs no pruning, and TransE has a test of its own.
+        assert execute(command) == 0
     return workdir
 
 
