@@ -40,7 +40,7 @@ def continuations(tokenizer: Tokenizer) -> Bool[np.ndarray, " vocab"]:
     found = np.zeros(tokenizer.vocab_size, bool)
     backend = tokenizer.backend if isinstance(tokenizer, HubTokenizer) else None
     if backend and getattr(backend.model, "continuing_subword_prefix", None) == CONTINUES:
-        found[[backend.token_to_id(CONTINUES + byte) for byte in _ALPHABET]] = True
+        found[np.array([backend.token_to_id(CONTINUES + byte) for byte in _ALPHABET])] = True
     return found
 
 

@@ -4,7 +4,7 @@ A form is a row of bytes: a spelling, or a glyph's pixels. The forms lie among t
 a run needs nothing else to be opened. They take no gradient, and so never change.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ def embed_tokens(
     if model.input == "table":
         table = weight(stack, "embedding", (model.padded_vocab, model.embedding_dim), ("vocab", "embed"), std)
     else:
-        table = stack.variable("params", "forms", _random_forms, stack, model).value
+        table = cast(Array, stack.variable("params", "forms", _random_forms, stack, model).value)
     if not model.tied:
         output_std = 0 if model.init == "zero_outputs" else 0.02
         weight(stack, "unembedding", (model.padded_vocab, model.output_dim), ("vocab", "embed"), output_std)
@@ -63,7 +63,7 @@ def embed_tokens(
     reader = (CharacterCNN if model.input == "characters" else GlyphCNN)(model, name="reader")
     read = reader(forms.reshape(tokens.size, -1), dtype).reshape(*tokens.shape, -1)
     # Otherwise Adam grows the part that all tokens share a hundredfold, and it drowns what tells them apart.
-    return Words(jax.nn.standardize(read.astype(jnp.float32), algorithm="stable"), starts)
+    return Words(jax.nn.standardize(read.astype(jnp.float32), algorithm="stable"), starts)  # type: ignore[call-arg]
 
 
 def _random_forms(stack: nn.Module, model: ModelSettings) -> Named:

@@ -145,7 +145,7 @@ def flops_per_token(
 
     keys = 0 if model.is_lstm else sum(mean_keys(model.window_of(layer)) for layer in range(model.layers))
     relative = model.positions == "relative"
-    block = block_matrix_params(model) - relative * model.width**2
+    block: float = block_matrix_params(model) - relative * model.width**2
     of_keys = 2 * model.width * model.num_kv_heads * model.head_dim
     block += queries * (block - of_keys) + remembered / length * of_keys
     weights = model.layers * block + predicted * model.vocab * model.output_dim

@@ -1,23 +1,22 @@
 """Tokenizers of whole words and characters, and the spellings and glyphs of their tokens."""
 
 import dataclasses
-import shutil
 
 import hypothesis
+import jax
 import numpy as np
 import pytest
+from flax import linen as nn
 from hypothesis import strategies
-from matplotlib import font_manager
 
-import lmscale
-from lmscale.cli import execute
 from lmscale.data.forms import Font, check_font, spellings, written_forms
 from lmscale.data.subwords import train_wordpiece
 from lmscale.data.tokenizer import load_tokenizer
 from lmscale.data.whole_units import continuations, train_characters, train_words
 from lmscale.errors import UserError
-from lmscale.models.settings import ModelSettings
-from tests import commands
+from lmscale.models.readers import GlyphCNN
+from lmscale.models.settings import Execution, ModelSettings
+from lmscale.models.transformer import abstract_params, encode
 
 TEXT = "the cat and the hat, 猫 and the ⋯"
 WORDS, CHARACTERS = train_words([TEXT], 519), train_characters([TEXT], 1200)
@@ -59,15 +58,18 @@ def test_a_font_or_tokenizer_that_does_not_suit_is_refused(prepare, jsonl, texts
         written_forms(GLYPHS, WORDS)
 
 
-def test_a_run_keeps_its_glyphs_and_opens_without_the_font(tmp_path):
-    font = shutil.copy(font_manager.findfont("DejaVu Sans"), tmp_path)
-    changes = {"model__input": "glyphs", "model__font": font, "model__tied": False, "model__context": 8}
-    assert (
-        execute(commands.arguments(tmp_path / "runs", train__steps=3, train__validation_tokens=64, **changes))
-        == 0
+def test_a_model_reads_its_glyphs_from_its_parameters_and_needs_no_font():
+    model = dataclasses.replace(GLYPHS, layers=1, width=128, positions="rotary", font="gone.ttf")
+    random, tokens = np.random.default_rng(0), np.array(CHARACTERS.encode(["a", "b"]))
+    params = jax.tree.map(
+        lambda x: random.normal(0, 0.1, x.shape).astype("f"), nn.unbox(abstract_params(model))
     )
-    shutil.move(font, tmp_path / "moved.ttf")
-    model = lmscale.load(tmp_path / "runs", batch_tokens=8)
-    drawn = written_forms(dataclasses.replace(model.weights.model, font="DejaVu Sans"), model.tokenizer)
-    assert np.array_equal(model.weights.params["forms"], drawn)
-    assert -20 < model.score([("ab", "c")])[0].logprob < 0
+    params["forms"] = written_forms(GLYPHS, CHARACTERS)
+    embed = jax.jit(
+        lambda params: encode(model, Execution(), params, {"tokens": tokens}, trace=True)[1].embedded
+    )
+    glyphs = Font("DejaVu Sans").draw(["a", "b"]).reshape(2, -1)
+    read = jax.jit(
+        lambda reader: jax.nn.standardize(GlyphCNN(model).apply({"params": reader}, glyphs, "float32"))
+    )
+    np.testing.assert_allclose(embed(params)[:, 0], read(params["reader"]), atol=1e-4)

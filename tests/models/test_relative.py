@@ -141,6 +141,13 @@ def test_a_target_is_seen_only_by_later_targets():
         assert changed.tolist() == [[later > turn for later in range(4)]] * 2
 
 
+def test_the_memory_knows_nothing_of_the_half_that_the_next_row_reads():
+    late = np.arange(16) >= 8
+    batch = BATCH | {"ranks": BATCH["ranks"] + 16 * late}
+    before, after = (predicted(batch | {"tokens": BATCH["tokens"] + late * change})[1] for change in (0, 1))
+    assert np.array_equal(before.states, after.states)
+
+
 def test_scores_and_generations_are_those_of_the_uncached_model():
     model = ModelSettings(2, 32, 4, kv_heads=2, context=96, vocab_size=257, positions="relative", window=70)
     params = drawn(abstract_params(model))

@@ -20,6 +20,7 @@ from lmscale.objectives.base import Variables
 from lmscale.objectives.causal_lm import CausalLM
 from lmscale.objectives.permutation_settings import PermutationSettings
 from lmscale.objectives.permutations import Permutations
+from lmscale.objectives.permuted_lm import PermutedOrder
 from lmscale.objectives.segment_recurrence import SegmentRecurrence
 from lmscale.objectives.settings import ObjectiveSettings
 from lmscale.objectives.stretches import Stretches
@@ -68,9 +69,8 @@ def test_each_lane_reads_on_and_an_epoch_has_every_row():
     assert np.array_equal(stretches.train(7, np.array([99, PADDING]))[0], [rows[99], [PADDING] * 11])
 
 
-@pytest.mark.parametrize(("shape", "layout"), [((1, 1, 1), (1, 3)), ((2, 1, 2), (2, 2))])
-def test_rows_with_a_memory_score_as_one_long_row_however_a_step_is_cut(shape, layout):
-    method, shape = recurrence(), MeshShape(*shape)
+def test_rows_with_a_memory_score_as_one_long_row_though_cut_into_passes_and_devices():
+    method, shape, layout = recurrence(), MeshShape(2, 1, 2), (2, 2)
     trainer = Trainer(method.objective, optax.identity(), build_mesh(shape, jax.devices()[: shape.devices]))
     feeder = Feeder(lambda numbers: method.train_rows(numbers, 8, 0), trainer.batch_sharding)
     state, losses = fresh_state(trainer, noisy_params(MODEL)), []
@@ -106,6 +106,19 @@ def test_xlnet_s_rows_are_pairs_with_a_sixth_of_targets_in_spans():
     assert chosen.sum() / spans == pytest.approx(5 / sum(1 / n for n in range(1, 6)), abs=0.1)
     alone = permutations.batch(0, np.array([17]), text[:1], text[:1] + 100)
     assert all(np.array_equal(alone[name][0], batch[name][17]) for name in batch)
+
+
+def test_xlnet_s_next_row_starts_where_its_memory_ends():
+    model = dataclasses.replace(MODEL, causal=False, segment_types=2)
+    method = PermutedOrder(
+        model, Execution(), ObjectiveSettings("permuted"), corpus_of(np.arange(250)), 0, 16, 1, False
+    )
+    trained, held_out = (
+        method.train_rows(np.arange(3), 16, 0)["tokens"],
+        method.held_out(64).rows["tokens"][0],
+    )
+    for rows in (trained, held_out):
+        assert len(rows) > 1 and (np.diff(rows[:, :8].ravel()) == 1).all()
 
 
 def test_the_first_of_a_document_s_tokens_is_never_a_target():

@@ -5,7 +5,9 @@ import numpy as np
 
 from lmscale.cli import execute
 from lmscale.data.corpus import PADDING
+from lmscale.data.forms import written_forms
 from lmscale.data.whole_units import UNKNOWN, train_words
+from lmscale.loading import find_model
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.objectives.settings import ObjectiveSettings
 from lmscale.objectives.two_way_lm import TwoWay
@@ -28,8 +30,10 @@ def test_each_word_predicts_its_neighbours_and_a_rare_one_is_unknown():
     assert by_pieces.make_batch(rows)["targets"][0, :-2:2].tolist() == rows[0, 1:-1].tolist()
 
 
-def test_elmo_learns_and_its_layers_can_be_mixed(tmp_path):
+def test_elmo_learns_from_its_words_spellings(tmp_path):
     changes = {"train__steps": 40, "model__filters": 64, "eval__tasks": None, "mesh__data": 8}
     assert execute(commands.arguments(tmp_path / "elmo", "elmo.py:tiny", **changes)) == 0
     losses = commands.metrics(tmp_path / "elmo" / "tiny")
     assert losses[40] < losses[1] - 2
+    run = find_model(tmp_path / "elmo")
+    assert np.array_equal(run.read_weights(None).params["forms"], written_forms(run.model, run.tokenizer))
