@@ -1,3 +1,5 @@
+import gc
+import importlib.metadata
 import os
 import pathlib
 import tempfile
@@ -7,6 +9,15 @@ os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8 " + os.envir
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Test models are tiny, so nearly all their time would go into optimising machine code.
 os.environ["XLA_FLAGS"] += " --xla_backend_optimization_level=0" * (os.environ["JAX_PLATFORMS"] == "cpu")
+# These halve what is left. XLA aborts on a flag that it does not know, so they are only for the version tried.
+if os.environ["JAX_PLATFORMS"] == "cpu" and importlib.metadata.version("jaxlib").startswith("0.10."):
+    os.environ["XLA_FLAGS"] += (
+        " --xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true"
+        " --xla_cpu_parallel_codegen_split_count=1"
+    )
+gc.set_threshold(
+    100_000, 50, 100
+)  # Tracing makes many objects, and with the peers loaded a collection is slow.
 _cache = tempfile.TemporaryDirectory(prefix="lmscale-tests-")
 os.environ["LMSCALE_CACHE"] = _cache.name
 
