@@ -4,6 +4,7 @@ import logging
 import string
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -37,7 +38,7 @@ def train_wordpiece(texts: Sequence[str], vocab_size: int, cased: bool = False) 
     trained.normalizer, trained.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
     trained.decoder = decoders.WordPiece(cleanup=False)
     trained.add_special_tokens(_BERT_SPECIALS)
-    specials = {name: trained.token_to_id(f"[{name.upper()}]") for name in SPECIALS}
+    specials: dict[str, Any] = {name: trained.token_to_id(f"[{name.upper()}]") for name in SPECIALS}
     trained.post_processor = processors.TemplateProcessing(
         single="[CLS] $A [SEP]",
         pair="[CLS] $A [SEP] $B:1 [SEP]:1",
@@ -97,7 +98,7 @@ def with_bpe_specials(backend: tokenizers.Tokenizer) -> HubTokenizer:
     mask = tokenizers.AddedToken("<mask>", lstrip=True, special=True)  # it stands for a word with its space
     backend.add_special_tokens([*BPE_SPECIALS[:-1], mask])
     spellings = {"cls": "<s>", "sep": "</s>", "mask": "<mask>", "pad": "<pad>"}
-    specials = {name: backend.token_to_id(spelling) for name, spelling in spellings.items()}
+    specials: dict[str, Any] = {name: backend.token_to_id(spelling) for name, spelling in spellings.items()}
     backend.post_processor = processors.RobertaProcessing(
         ("</s>", specials["sep"]), ("<s>", specials["cls"]), add_prefix_space=False
     )

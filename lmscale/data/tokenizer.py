@@ -277,7 +277,7 @@ class HubTokenizer(Tokenizer):
             pieces[token] = spell(piece)
         for added in description["added_tokens"]:
             pieces[added["id"]] = b"" if added["special"] else added["content"].encode()
-        for token in {self.end_id, *self.specials.values()} - {None}:
+        for token in [*self.specials.values(), *([] if self.end_id is None else [self.end_id])]:
             pieces[token] = b""
         return pieces
 

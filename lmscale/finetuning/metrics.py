@@ -54,7 +54,8 @@ def of_numbers(said: Sequence[float], true: Sequence[float]) -> Measures:
 
     def moments(*sides: Sequence[float]) -> np.ndarray:
         x, y = (
-            (side - np.mean(side)) / np.ptp(side) if np.ptp(side) else np.zeros(len(side)) for side in sides
+            (np.asarray(side) - np.mean(side)) / np.ptp(side) if np.ptp(side) else np.zeros(len(side))
+            for side in sides
         )
         return np.stack([np.ones_like(x), x, y, x * x, y * y, x * y], axis=1)
 

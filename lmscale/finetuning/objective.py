@@ -95,8 +95,7 @@ class TaskObjective:
 
 def mix_layers(mix: Params, trace: Trace) -> Array:
     """ELMo's scalar mix, of layers that are each normalised first, since their sizes differ widely."""
-    layers = (
-        jax.nn.standardize(x.astype(jnp.float32), algorithm="stable") for x in (trace.embedded, *trace.states)
-    )
+    centred = (x - x.mean(-1, keepdims=True, dtype=jnp.float32) for x in (trace.embedded, *trace.states))
+    layers = (x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-5) for x in centred)
     shares = mix["scale"] * jax.nn.softmax(mix["weights"])
     return functools.reduce(jnp.add, (share * layer for share, layer in zip(shares, layers, strict=True)))

@@ -103,7 +103,7 @@ class Packing:
 
     def _laid_out(self, chosen: np.ndarray, side: str, length: int) -> Rows:
         shape = len(chosen), length
-        rows = {
+        rows: Rows = {
             name: np.full(shape, PADDING if name == "targets" else 0, _narrow(column))
             for name, column in getattr(self.examples[0], side)[0].items()
         }

@@ -50,9 +50,7 @@ def plan_packed(
     )
     length = max(packing.length, packing.source_length)
     in_rows = replace(
-        train,
-        **{"steps": steps, "tokens": None, "flops": None},
-        **{"batch_size": packing.rows_per_step, "length": length},
+        train, steps=steps, tokens=None, flops=None, batch_size=packing.rows_per_step, length=length
     )
     # Every text counts its own positions, so a row may be longer than the context.
     roomy = replace(model, context=max(model.context, length))

@@ -86,7 +86,14 @@ _CONLL = {
 _WNUT = {"train": "wnut17train.conll", "dev": "emerging.dev.conll", "test": "emerging.test.annotated"}
 _CSQA = {"train": "train_rand_split.jsonl", "dev": "dev_rand_split.jsonl"}
 
-OWN = {"classes": Classes, "number": Number, "tags": Tags, "span": Span, "choice": Choice, "text": Generation}
+OWN: dict[str, type[Shape]] = {
+    "classes": Classes,
+    "number": Number,
+    "tags": Tags,
+    "span": Span,
+    "choice": Choice,
+    "text": Generation,
+}
 TASKS = {
     task.name: task
     for task in [

@@ -86,7 +86,10 @@ class Template:
         types = np.repeat([piece.type for piece in form], sizes)
         if self.model.segment_types:
             types = np.minimum(types, self.model.segment_types - 1)
-        text = {"tokens": np.concatenate(pieces, dtype=np.int32), "types": types.astype(np.int8)}
+        text: dict[str, np.ndarray] = {
+            "tokens": np.concatenate(pieces, dtype=np.int32),
+            "types": types.astype(np.int8),
+        }
         last = max(index for index, piece in enumerate(form) if piece.ids is None)
         around = sum(sizes[:last]), sum(sizes[last + 1 :])
         return text | {name: np.pad(np.asarray(column, np.int32), around) for name, column in columns.items()}
@@ -109,7 +112,9 @@ class Template:
     def encode_with_places(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Each text's ids, and the characters at which every token starts and stops."""
         if isinstance(self.tokenizer, HubTokenizer):
-            return [(ids, *places.T) for ids, places in self.tokenizer.encode_with_offsets(texts)]
+            return [
+                (ids, places[:, 0], places[:, 1]) for ids, places in self.tokenizer.encode_with_offsets(texts)
+            ]
         found = []
         for text, ids in zip(texts, self.encode(texts), strict=True):
             # Our other tokenizers are lossless. In UTF-8 every byte but 10xxxxxx starts a character.
@@ -132,7 +137,7 @@ def _own_forms(tokenizer: Tokenizer) -> dict[int, list[Piece]] | None:
         return None
     forms = {}
     for count in (1, 2):
-        row = tokenizer.backend.encode(*["a"] * count)
+        row = tokenizer.backend.encode("a", "a" if count == 2 else None)
         runs = itertools.groupby(
             zip(row.special_tokens_mask, row.type_ids, row.ids, strict=True), lambda x: x[:2]
         )

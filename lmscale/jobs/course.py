@@ -138,7 +138,7 @@ class TrainingJob:
     """A job's module names this JOB, and its settings class Settings."""
 
     name: str
-    settings: type[TrainingSettings]
+    settings: type  # a subclass of TrainingSettings
     plan: Callable[[Any, Machine], Plan]  # for --plan and --launch: it reads as little as it can
     courses: Callable[
         [Mapping[str, Any], Machine, epath.Path], Mapping[str, Course]

@@ -88,7 +88,7 @@ class Settings(StudentSettings, TrainingSettings):
 
 
 def defaults(known: Flat) -> Flat:
-    flat = (
+    flat: Flat = (
         BERT_RECIPE | RECIPES[known.get("method", Settings.method)] | student_defaults(known, on_corpus=True)
     )
     given = flat | known

@@ -6,6 +6,7 @@ import functools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 from etils import epath
@@ -116,8 +117,9 @@ class OnTask(finetune_course.Finetuning):
                 "configs/finetune.py, or leave out --config.stage."
             )
         self.plan, self.packing = plan_for(settings, material, machine)
+        fields: dict[str, Any] = {**vars(self.objective), "execution": self.plan.execution}
         self.objective = TaughtTask(
-            **vars(self.objective) | {"execution": self.plan.execution},
+            **fields,
             imitation=settings.imitation,
             teacher_mixes=MIX in self._teacher_heads,
         )

@@ -166,7 +166,8 @@ class Finetuning(Course):
         if logits is None:
             return Seen(loss, [])
         return Seen(
-            loss, shape.predict(items, examples, (by_token if shape.per_token else by_example)(rows, logits))
+            loss,
+            shape.predict(items, examples, list((by_token if shape.per_token else by_example)(rows, logits))),
         )
 
     def _scores(self, split: str, predictions: Sequence[Prediction]) -> list[Score]:

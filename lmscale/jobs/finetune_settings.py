@@ -91,7 +91,7 @@ def defaults(known: Flat) -> Flat:
     has_examples = known.get("files.train") or known.get("files.data_dir")
     has_length = any(known.get(name) for name in BUDGETS)
     only_scores = not has_examples and any(known.get(f"files.{name}") for name in ("dev", "test", "predict"))
-    flat = (
+    flat: Flat = (
         {} if has_length else {"epochs": 0 if only_scores and not _brings_examples(known, base) else EPOCHS}
     )
     before = _settings_of(base) if known.get("epochs", flat.get("epochs")) == 0 else {}

@@ -34,7 +34,7 @@ def shape_of(width: int) -> Flat:
 def sizes_for(shared: RunSettings, resolve: Callable[[Flat], RunSettings]) -> list[tuple[float, Flat]]:
     """Budgets with run entries. All come from one ladder of shapes, so that a wider sweep meets its old runs."""
     wanted = shared.isoflop
-    models = [planned_model(resolve(shape_of(width))) for width in WIDTHS]
+    models = [planned_model(run.model, run.data) for run in map(resolve, map(shape_of, WIDTHS))]
     length = shared.train.length or shared.model.context
     params = np.array([count_params(model).total for model in models], float)
     costs = np.array([flops_per_token(model, length) for model in models])

@@ -143,8 +143,7 @@ _suite = functools.cache(load_suite)
 
 
 def shared_corpus(data: DataSettings, workdir: epath.Path, tokenizer: Tokenizer | None = None) -> Corpus:
-    given = {"tokenizer": tokenizer} if tokenizer else {}
-    return shared(functools.partial(prepare_corpus, **given), data, workdir)
+    return shared(functools.partial(prepare_corpus, tokenizer=tokenizer), data, workdir)
 
 
 def shared(prepare: Callable[..., T], data: Any, workdir: epath.Path) -> T:

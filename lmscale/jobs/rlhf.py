@@ -47,7 +47,7 @@ def run(request: Request) -> int:
         name: layer.pop(name) for layer in (config, overrides) for name in fields_of(Chain) if name in layer
     }
     chain = Chain(**typed(Chain, own))
-    stages = [stage for stage in JOBS if stage in chain.stages]
+    stages: list[str] = [stage for stage in JOBS if stage in chain.stages]
     if not stages:
         raise UserError(f"stages must name some of {', '.join(JOBS)}.")
     _require_used(config, list(JOBS))

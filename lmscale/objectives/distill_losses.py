@@ -144,7 +144,7 @@ class Imitation:
         silent = jax.tree.map(jnp.zeros_like, (projections, student))
         metrics = {}
         for suffix, own in ("", (projections, student)), ("/baseline", silent):
-            tallies = self.tallies(*own, teacher, rows)
+            tallies = self.tallies(*own, teacher, rows)  # type: ignore[call-arg]
             if not self.loss.predicts:
                 total = jnp.stack(
                     [self.loss.weights[name] * tally.sums for name, tally in tallies.items()]

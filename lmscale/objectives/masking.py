@@ -30,6 +30,7 @@ class Masked(NamedTuple):
 
 def run_length_odds(settings: MaskingSettings, unit: Unit) -> np.ndarray:
     """The chance of one word, two words and so on."""
+    odds: np.ndarray
     if unit == "ngram":
         odds = 1 / np.arange(1, settings.longest_ngram + 1)
     else:

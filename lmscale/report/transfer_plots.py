@@ -26,7 +26,7 @@ def scores_against_pretraining(sweep: Sweep) -> Iterator[Plot]:
     panels = group_by(found, lambda transfer: transfer.mark.task)
     panels = {task: own for task, own in panels.items() if any(base for base, _ in own)}
     figure, axes = style.panels([task.name for task in panels])
-    looks = {
+    looks: dict[str, dict[str, Any]] = {
         name: {"color": style.PALETTE[index % 7], "marker": style.MARKERS[(index + index // 7) % 7]}
         for index, name in enumerate(names)
     }

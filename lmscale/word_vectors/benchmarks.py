@@ -49,11 +49,11 @@ class Benchmark:
             logger.warning(
                 "The vocabulary covers %d of the %d items of %s, and %s.",
                 len(places),
-                len(covered),
+                int(covered.size),
                 self.name,
                 outcome,
             )
-        return [*scores, Score(self.name, None, "coverage", float(covered.mean()), items=len(covered))]
+        return [*scores, Score(self.name, None, "coverage", float(covered.mean()), items=int(covered.size))]
 
 
 def _spearman(

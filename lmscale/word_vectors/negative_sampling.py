@@ -178,7 +178,7 @@ class NegativeSampling:
         else:
             inputs, targets, true = centres, words, near
         shares = (np.arange(columns) >= self._true_targets) * self.settings.negatives / self._noise_targets
-        return Blocks(inputs, jnp.concatenate([targets, noise], 1), true, pairs * shares, near)
+        return Blocks(inputs, jnp.concatenate([targets, noise], 1), jnp.asarray(true), pairs * shares, near)
 
     def _forward(self, variables: Variables, blocks: Blocks) -> tuple[Array, Array, Array]:
         """What predicts, what is predicted, and the scores of all their pairs."""

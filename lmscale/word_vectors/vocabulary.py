@@ -114,4 +114,6 @@ class Vocabulary:
             )
         ids = np.full(len(counts) + 1, RARE, np.int32)
         ids[tokens], ids[[0, PADDING]] = np.arange(len(tokens)), END
-        return cls(list(map(tokenizer.backend.id_to_token, tokens.tolist())), counts[tokens], ids)
+        return cls(
+            [str(tokenizer.backend.id_to_token(token)) for token in tokens.tolist()], counts[tokens], ids
+        )
