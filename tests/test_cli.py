@@ -27,7 +27,7 @@ from tests.commands import ROOT, arguments, finish, metrics, start, wait_until, 
         (["--config=quickstart", "--dry-run"], "--dry_run needs --launch"),
         (["--config=quickstart", "--plan", "--target=v9-8"], "v5e"),
         (["--config=broken.py"], "broken.py, line 2: ZeroDivisionError"),
-        (["--config=fit.py:x.csv", "--profile"], "--profile is for training"),
+        (["--config=fit.py:x.csv", "--profile"], "--profile is for a job that trains"),
         (["--report", "--workdir=."], "holds no experiment"),
     ],
 )

@@ -17,6 +17,7 @@ from lmscale.errors import UserError
 from lmscale.evaluation.bans import Bans
 from lmscale.evaluation.network import first_choice, power_of_two
 from lmscale.evaluation.stops import STOPPED
+from lmscale.models.settings import VOCAB_MULTIPLE
 
 MOST_BEAMS = 256
 
@@ -112,9 +113,20 @@ class Sampling(Greedy):
             if self.top_p is not None:
                 logits = jnp.where(_nucleus(jax.nn.softmax(logits), self.top_p), logits, -jnp.inf)
             key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), step)
-            return ids[jax.random.categorical(key, logits)]
+            return ids[categorical(key, logits)]
 
         return jax.vmap(draw)(logits, search.keys, search.length)
+
+
+def categorical(key: Array, logits: Float[Array, " vocab"]) -> Array:
+    """Draws a tile by its total, then a token in it. That needs a hundredth of the random numbers."""
+    if len(logits) <= 8 * VOCAB_MULTIPLE:
+        return jax.random.categorical(key, logits)
+    tiles = jnp.pad(logits, (0, -len(logits) % VOCAB_MULTIPLE), constant_values=-jnp.inf)
+    tiles = tiles.reshape(-1, VOCAB_MULTIPLE)
+    first, second = jax.random.split(key)
+    tile = jax.random.categorical(first, jnp.log(jnp.exp(tiles - logits.max()).sum(-1)))
+    return tile * VOCAB_MULTIPLE + jax.random.categorical(second, tiles[tile])
 
 
 def _nucleus(probabilities: Float[Array, " vocab"], mass: float) -> Array:

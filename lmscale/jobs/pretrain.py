@@ -35,6 +35,8 @@ from lmscale.parallel.mesh import Machine
 from lmscale.results import Curve, Score
 from lmscale.training import validation
 from lmscale.training.checkpoints import BESIDE_THE_MODEL
+from lmscale.training.divergence import require_recovered
+from lmscale.training.logbook import Line
 from lmscale.training.loop import Spent
 from lmscale.training.plan import Plan, make_plan
 
@@ -88,6 +90,11 @@ class Pretraining(Course):
         schedule = self.plan.schedule
         affordable = int(VALIDATION_SHARE * schedule.tokens / self._held_out.tokens)
         return math.ceil(schedule.steps / min(max(affordable, 1), MOST_VALIDATIONS))
+
+    def require_healthy(self, lines: Sequence[Line]) -> None:
+        before = self.method.last_stage * self.plan.schedule.steps
+        for name in self.method.watched:
+            require_recovered([line for line in lines if line["step"] - 1 >= before] or lines, name)
 
     def validate(self, snapshot: Snapshot) -> list[Score]:
         rows, baselines, tokens = self._held_out

@@ -163,6 +163,10 @@ class MaskedTokens(Method):
             packed=pairs,
         )
 
+    @property
+    def last_stage(self) -> float:
+        return self.settings.masking.stage_starts[-1]
+
     @cached_property
     def rows(self) -> MaskedRows:
         return MaskedRows(self.corpus, self.settings.masking, self.isolate_documents)

@@ -68,6 +68,9 @@ class MaskingSettings:
                     f"objective.masking.{name} applies only to {applies_to}. Set it to {default}."
                 )
 
+    @property
+    def stage_starts(self) -> list[float]:
+        return [0, *(self.stage_ends or [stage / len(self.units) for stage in range(1, len(self.units))])]
+
     def unit_at(self, progress: float) -> Unit:
-        ends = self.stage_ends or [stage / len(self.units) for stage in range(1, len(self.units))]
-        return self.units[bisect.bisect_right(ends, progress)]
+        return self.units[bisect.bisect_right(self.stage_starts, progress) - 1]

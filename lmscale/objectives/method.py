@@ -4,7 +4,7 @@ import abc
 import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,14 @@ class Method(abc.ABC):
     length: int  # of the longest rows
     batch_size: int
     isolate_documents: bool
+
+    # The keys of metrics.jsonl whose rise means divergence. Each is in nats, without any weight.
+    watched: ClassVar[tuple[str, ...]] = ("loss",)
+
+    @property
+    def last_stage(self) -> float:
+        """The share of the run after which the task gets no harder."""
+        return 0.0
 
     @staticmethod
     @abc.abstractmethod

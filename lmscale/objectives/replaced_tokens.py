@@ -139,6 +139,8 @@ class ReplacedTokens:
 
 
 class Detection(MaskedTokens):
+    watched = ("masked", "replaced")
+
     @staticmethod
     def workload(model: ModelSettings, settings: ObjectiveSettings) -> Workload:
         masking = settings.masking

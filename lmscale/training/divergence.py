@@ -16,9 +16,9 @@ class Diverged(Exception):
     """The message completes "The run diverged: ..."."""
 
 
-def require_recovered(lines: Sequence[Line]) -> None:
+def require_recovered(lines: Sequence[Line], name: str = "loss") -> None:
     """A spike that a run recovers from is no divergence; one that it ends on is."""
-    losses = [math.inf if line["loss"] is None else line["loss"] for line in lines if "loss" in line]
+    losses = [math.inf if line[name] is None else line[name] for line in lines if name in line]
     window = max(1, min(SMOOTHING, len(losses) // 2))
     smoothed = np.median(np.lib.stride_tricks.sliding_window_view(losses, window), axis=1)
     best = min(losses[0], smoothed.min())

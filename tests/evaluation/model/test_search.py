@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from lmscale.evaluation.network import first_choice
-from lmscale.evaluation.search import Search, choose_strategy, sampling_keys
+from lmscale.evaluation.search import Search, categorical, choose_strategy, sampling_keys
 
 
 @pytest.mark.parametrize(
@@ -29,3 +29,13 @@ def test_samples_have_the_stated_distribution(temperature, top_k, top_p, weights
 def test_the_first_of_tied_tokens_is_the_first_choice():
     logits = np.random.default_rng(0).integers(0, 200, (50, 512)).astype(np.float32)
     np.testing.assert_array_equal(jax.jit(first_choice)(logits), logits.argmax(-1))
+
+
+def test_a_large_vocabulary_is_sampled_in_proportion():
+    chances = {3: 0.1, 100: 0.4, 700: 0.2, 1999: 0.3}
+    logits = np.full(2000, -np.inf, np.float32)
+    logits[list(chances)] = np.log(list(chances.values())) + 5
+    keys = jax.random.split(jax.random.key(0), 4000)
+    counts = np.bincount(jax.jit(jax.vmap(categorical, (0, None)))(keys, logits))
+    assert np.flatnonzero(counts).tolist() == list(chances)
+    np.testing.assert_allclose(counts[list(chances)] / 4000, list(chances.values()), atol=0.025)
