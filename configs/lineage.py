@@ -18,7 +18,9 @@ class Size(NamedTuple):
 
 
 SIZES = {
-    "small": Size(2, 64, 64, 384, 16, (6e10, 2.4e11, 9.6e11), {"limit": 1024}),
+    "small": Size(
+        2, 64, 64, 384, 16, (6e10, 2.4e11, 9.6e11), {"limit": 1024, "epochs": 12, "rate_share": 0.8}
+    ),
     "tiny": Size(1, 32, 32, 384, 16, (2e10,), {"limit": 512, "dev_limit": 256}),
     "base": Size(12, 768, 512, 30522, 256, (1e18, 4e18, 1.6e19), {"tasks": ("sst2", "mrpc", "rte", "stsb")}),
 }

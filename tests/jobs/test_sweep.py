@@ -34,7 +34,10 @@ def points_of(config, source="builtin", **overrides):
     ],
 )
 def test_families_have_the_published_sizes_and_a_modern_form(config, params):
-    assert [count_params(planned_model(point.settings)).total for point in points_of(config)] == params
+    assert [
+        count_params(planned_model(point.settings.model, point.settings.data)).total
+        for point in points_of(config)
+    ] == params
     for point in points_of(config, recipe="modern"):
         plan = plan_for(point.settings, machine_of(parse_target("h200-256")))
         assert (plan.model.positions, plan.model.window, point.settings.optimizer.name) == (
