@@ -6,9 +6,9 @@ import pathlib
 from collections.abc import Iterable
 
 from lmscale.flags import GROUPS
-from lmscale.jobs.config_file import JOBS, job_module
-from lmscale.jobs.run_settings import RunSettings
-from lmscale.jobs.settings import Field, describe, fields_of
+from lmscale.jobs.configuring.config_file import JOBS, job_module
+from lmscale.jobs.configuring.run_settings import RunSettings
+from lmscale.jobs.configuring.settings import Field, describe, fields_of
 
 INTRODUCTION = """\
 # Settings and flags

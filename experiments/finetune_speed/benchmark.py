@@ -32,11 +32,11 @@ def ours(options: argparse.Namespace) -> dict[str, float]:
     """The first steps of the command's own run, with the rows that all its three epochs need."""
     import jax
 
-    from lmscale.jobs.config_file import load_config
-    from lmscale.jobs.finetune import JOB
-    from lmscale.jobs.request import Request
-    from lmscale.jobs.sweep import expand
-    from lmscale.jobs.training import prepare
+    from lmscale.jobs.configuring.config_file import load_config
+    from lmscale.jobs.configuring.request import Request
+    from lmscale.jobs.configuring.sweep import expand
+    from lmscale.jobs.finetune.job import JOB
+    from lmscale.jobs.running.training import prepare
     from lmscale.training.signals import Signals
 
     given = {"task": "mrpc", "files.data_dir": options.data_dir, "train.precision": options.precision}

@@ -25,11 +25,12 @@ from etils import epath
 
 from lmscale.alignment.splits import records_of
 from lmscale.data.tokenizer import find_tokenizer
-from lmscale.jobs import dpo, ppo, training
-from lmscale.jobs.course import Snapshot, TrainingJob
-from lmscale.jobs.request import Request
-from lmscale.jobs.sweep import expand
-from lmscale.jobs.training_run import Run
+from lmscale.jobs.alignment import dpo, ppo
+from lmscale.jobs.configuring.request import Request
+from lmscale.jobs.configuring.sweep import expand
+from lmscale.jobs.running import training
+from lmscale.jobs.running.course import Snapshot, TrainingJob
+from lmscale.jobs.running.training_run import Run
 from lmscale.training.signals import Signals
 
 PAIRS, PAIR_TOKENS = 4, 192  # in a step, and most in a prompt with one answer

@@ -12,11 +12,11 @@ def time_step(arguments: list[str], untimed_steps: int) -> dict[str, float]:
     import numpy as np
     from etils import epath
 
-    from lmscale.jobs.config_file import load_config
+    from lmscale.jobs.configuring.config_file import load_config
+    from lmscale.jobs.configuring.request import Request
+    from lmscale.jobs.configuring.sweep import expand
     from lmscale.jobs.pretrain import JOB
-    from lmscale.jobs.request import Request
-    from lmscale.jobs.sweep import expand
-    from lmscale.jobs.training import prepare
+    from lmscale.jobs.running.training import prepare
     from lmscale.parallel.hardware import chip_for
     from lmscale.scaling.accounting import flops_per_token
     from lmscale.training.signals import Signals

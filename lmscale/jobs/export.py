@@ -12,7 +12,7 @@ from lmscale.errors import UserError
 from lmscale.hub.configs import TASK_HEADS
 from lmscale.hub.exporting import export_model
 from lmscale.hub.vocabularies import Forms
-from lmscale.jobs.request import Request
+from lmscale.jobs.configuring.request import Request
 from lmscale.loading import Source, find_model, short_names
 from lmscale.models.weights import Weights
 from lmscale.parallel import hosts

@@ -10,7 +10,7 @@ from etils import epath
 
 from lmscale import results
 from lmscale.errors import UserError
-from lmscale.jobs.request import Request
+from lmscale.jobs.configuring.request import Request
 from lmscale.report import notation
 from lmscale.report.build import ReportSettings, write_report
 from lmscale.report.fits import Family, Fits, fit_sweep

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from lmscale.errors import UserError
 from lmscale.evaluation.search import BeamRule
-from lmscale.jobs.request import Request
+from lmscale.jobs.configuring.request import Request
 from lmscale.loading import Precision, find_model
 from lmscale.parallel import hosts
 from lmscale.parallel.mesh import MeshSettings, inference_mesh

@@ -5,10 +5,10 @@ from typing import Literal
 
 from lmscale.errors import UserError
 from lmscale.jobs import plan
-from lmscale.jobs.config_file import ConfigFile
-from lmscale.jobs.course import TrainingJob
-from lmscale.jobs.request import Request
-from lmscale.jobs.sweep import expand
+from lmscale.jobs.configuring.config_file import ConfigFile
+from lmscale.jobs.configuring.request import Request
+from lmscale.jobs.configuring.sweep import expand
+from lmscale.jobs.running.course import TrainingJob
 from lmscale.launch.launcher import LaunchJob, launch
 from lmscale.launch.settings import LaunchSettings
 from lmscale.parallel.hardware import parse_target

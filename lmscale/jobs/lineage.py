@@ -11,13 +11,14 @@ from lmscale.errors import UserError, require_positive
 from lmscale.finetuning.settings import TaskSettings
 from lmscale.finetuning.splits import read_splits
 from lmscale.finetuning.tasks import find_task
-from lmscale.jobs import finetune, pretrain
-from lmscale.jobs.request import Request
-from lmscale.jobs.run_settings import RunSettings
-from lmscale.jobs.settings import Flat, build, flatten
-from lmscale.jobs.sweep import expand
-from lmscale.jobs.training import conclude, run_stage, run_sweep
-from lmscale.jobs.workdir import stored_configs
+from lmscale.jobs import pretrain
+from lmscale.jobs.configuring.request import Request
+from lmscale.jobs.configuring.run_settings import RunSettings
+from lmscale.jobs.configuring.settings import Flat, build, flatten
+from lmscale.jobs.configuring.sweep import expand
+from lmscale.jobs.finetune import job as finetune
+from lmscale.jobs.running.training import conclude, run_stage, run_sweep
+from lmscale.jobs.running.workdir import stored_configs
 from lmscale.parallel import hosts
 from lmscale.report.sweep import group_by
 

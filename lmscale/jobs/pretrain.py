@@ -22,11 +22,11 @@ from lmscale.errors import UserError
 from lmscale.evaluation.model import Model
 from lmscale.evaluation.suite import Suite, load_suite
 from lmscale.jobs import plan as planning
-from lmscale.jobs.course import MOST_VALIDATIONS, Course, Outcome, Snapshot, TrainingJob
-from lmscale.jobs.request import Request
-from lmscale.jobs.run_settings import RunSettings
-from lmscale.jobs.training import run_sweep
-from lmscale.jobs.vocabulary import planned_model
+from lmscale.jobs.configuring.request import Request
+from lmscale.jobs.configuring.run_settings import RunSettings
+from lmscale.jobs.configuring.vocabulary import planned_model
+from lmscale.jobs.running.course import MOST_VALIDATIONS, Course, Outcome, Snapshot, TrainingJob
+from lmscale.jobs.running.training import run_sweep
 from lmscale.models.weights import Weights
 from lmscale.objectives.base import Batch
 from lmscale.objectives.method import HeldOut, method_of

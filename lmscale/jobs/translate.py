@@ -19,12 +19,12 @@ from lmscale.errors import UserError
 from lmscale.evaluation.model import Model
 from lmscale.evaluation.translation import TranslationSettings, score_translations, translate
 from lmscale.jobs import plan as planning
-from lmscale.jobs.course import Course, Outcome, Snapshot, TrainingJob
+from lmscale.jobs.configuring.request import Request
+from lmscale.jobs.configuring.run_settings import TrainingSettings
+from lmscale.jobs.configuring.vocabulary import planned_model
 from lmscale.jobs.pretrain import existing, shared
-from lmscale.jobs.request import Request
-from lmscale.jobs.run_settings import TrainingSettings
-from lmscale.jobs.training import run_sweep
-from lmscale.jobs.vocabulary import planned_model
+from lmscale.jobs.running.course import Course, Outcome, Snapshot, TrainingJob
+from lmscale.jobs.running.training import run_sweep
 from lmscale.models.settings import ModelSettings
 from lmscale.models.weights import Weights
 from lmscale.objectives.base import Batch

@@ -12,12 +12,12 @@ from etils import epath
 from lmscale import files
 from lmscale.data.corpus import Corpus, check_source, prepare_corpus
 from lmscale.errors import UserError
-from lmscale.jobs.course import Course, Outcome, Snapshot, TrainingJob
+from lmscale.jobs.configuring.request import Request
+from lmscale.jobs.configuring.run_settings import TrainingSettings
+from lmscale.jobs.configuring.settings import Flat
 from lmscale.jobs.pretrain import corpus_inputs, existing, shared_corpus
-from lmscale.jobs.request import Request
-from lmscale.jobs.run_settings import TrainingSettings
-from lmscale.jobs.settings import Flat
-from lmscale.jobs.training import run_sweep
+from lmscale.jobs.running.course import Course, Outcome, Snapshot, TrainingJob
+from lmscale.jobs.running.training import run_sweep
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.objectives.base import Batch, Variables
 from lmscale.parallel import hosts

@@ -19,7 +19,7 @@ from lmscale.cli import execute
 from lmscale.data.tokenizer import ByteTokenizer
 from lmscale.errors import UserError
 from lmscale.hub.exporting import export_model
-from lmscale.jobs import training
+from lmscale.jobs.running import training
 from lmscale.parallel.mesh import MeshShape, build_mesh
 from lmscale.training import checkpoints
 from tests.commands import metrics, summary

@@ -9,10 +9,12 @@ from etils import epath
 
 from lmscale import cli, results
 from lmscale.data import builtin
-from lmscale.jobs import distill, distill_general, distill_student
-from lmscale.jobs.base_model import Base, find_base
-from lmscale.jobs.request import Request
-from lmscale.jobs.sweep import expand
+from lmscale.jobs.configuring.request import Request
+from lmscale.jobs.configuring.sweep import expand
+from lmscale.jobs.distill import general as distill_general
+from lmscale.jobs.distill import job as distill
+from lmscale.jobs.distill import student as distill_student
+from lmscale.jobs.running.base_model import Base, find_base
 from lmscale.models.settings import Execution
 from lmscale.models.transformer import encode
 from lmscale.parallel.mesh import this_machine

@@ -14,9 +14,9 @@ import lmscale
 from lmscale import cli, files, results
 from lmscale.data.tokenizer import HubTokenizer
 from lmscale.evaluation.model import Model
-from lmscale.jobs import evaluate as job
-from lmscale.jobs.score_table import print_scores
-from lmscale.jobs.workdir import locked
+from lmscale.jobs.evaluate import job
+from lmscale.jobs.running.score_table import print_scores
+from lmscale.jobs.running.workdir import locked
 from lmscale.loading import Source
 from lmscale.report import build
 from lmscale.results import RunSummary, Score

@@ -30,7 +30,7 @@ def finetune(model, workdir, **settings):
     with (
         contextlib.nullcontext()
         if workdir.name == "first"
-        else mock.patch("lmscale.jobs.training.build_report")
+        else mock.patch("lmscale.jobs.running.training.build_report")
     ):
         return execute([f"--config=finetune.py:{model}", f"--workdir={workdir}", *overrides])
 

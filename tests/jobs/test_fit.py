@@ -9,7 +9,7 @@ from etils import epath
 from lmscale import results
 from lmscale.errors import UserError
 from lmscale.jobs import fit
-from lmscale.jobs.request import Request
+from lmscale.jobs.configuring.request import Request
 from lmscale.report.build import build_report
 
 CONFIG = pathlib.Path(__file__).parents[2] / "configs" / "fit.py"

@@ -6,9 +6,9 @@ from etils import epath
 
 from lmscale import cli
 from lmscale.jobs import lineage, pretrain
-from lmscale.jobs.config_file import load_config
-from lmscale.jobs.request import Request
-from lmscale.jobs.sweep import expand
+from lmscale.jobs.configuring.config_file import load_config
+from lmscale.jobs.configuring.request import Request
+from lmscale.jobs.configuring.sweep import expand
 from lmscale.parallel.mesh import this_machine
 
 OBJECTIVES = ["causal", "masked", "replaced", "permuted", "denoising", "two_way"]

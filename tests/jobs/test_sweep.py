@@ -2,12 +2,12 @@ import pytest
 from etils import epath
 
 from lmscale.errors import UserError
-from lmscale.jobs.config_file import load_config
+from lmscale.jobs.configuring.config_file import load_config
+from lmscale.jobs.configuring.request import Request
+from lmscale.jobs.configuring.sweep import expand
+from lmscale.jobs.configuring.vocabulary import planned_model
 from lmscale.jobs.plan import machine_of, tokens_to_train
 from lmscale.jobs.pretrain import plan_for
-from lmscale.jobs.request import Request
-from lmscale.jobs.sweep import expand
-from lmscale.jobs.vocabulary import planned_model
 from lmscale.parallel.hardware import parse_target
 from lmscale.scaling.accounting import count_params
 

@@ -8,9 +8,9 @@ from etils import epath
 from lmscale import cli, results
 from lmscale.data import builtin_pairs
 from lmscale.jobs import pretrain, translate
-from lmscale.jobs.config_file import load_config
-from lmscale.jobs.request import Request
-from lmscale.jobs.sweep import expand
+from lmscale.jobs.configuring.config_file import load_config
+from lmscale.jobs.configuring.request import Request
+from lmscale.jobs.configuring.sweep import expand
 from lmscale.parallel.mesh import this_machine
 
 

@@ -10,10 +10,10 @@ from flax import linen as nn
 
 from lmscale import cli
 from lmscale.data.corpus import DataSettings, prepare_corpus
-from lmscale.jobs import training
-from lmscale.jobs.config_file import load_config
-from lmscale.jobs.request import Request
-from lmscale.jobs.sweep import expand
+from lmscale.jobs.configuring.config_file import load_config
+from lmscale.jobs.configuring.request import Request
+from lmscale.jobs.configuring.sweep import expand
+from lmscale.jobs.running import training
 from lmscale.loading import find_model
 from lmscale.models.settings import Execution
 from lmscale.objectives.base import Variables

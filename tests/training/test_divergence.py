@@ -1,9 +1,9 @@
 import pytest
 
 from lmscale.jobs import pretrain
-from lmscale.jobs.config_file import load_config
-from lmscale.jobs.request import Request
-from lmscale.jobs.sweep import expand
+from lmscale.jobs.configuring.config_file import load_config
+from lmscale.jobs.configuring.request import Request
+from lmscale.jobs.configuring.sweep import expand
 from lmscale.parallel.mesh import this_machine
 from lmscale.training.divergence import Diverged, require_recovered
 

@@ -1,0 +1,1 @@
+"""The jobs of RLHF: each stage, and the chain of them."""

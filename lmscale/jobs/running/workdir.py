@@ -1,0 +1,154 @@
+"""Which folder each run of a sweep lives in, and whether a workdir holds this experiment or another."""
+
+import contextlib
+import errno
+import fcntl
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from etils import epath
+
+from lmscale import files, results
+from lmscale.errors import UserError
+from lmscale.jobs.configuring.config_file import job_module
+from lmscale.jobs.configuring.settings import Flat, fields_of, flatten
+from lmscale.results import BUDGETS
+
+# These change how a run is computed, watched or scored, but not what it learns. The corpus's fingerprint
+# stands for data.*, files.* and the base model, so these may move.
+INCIDENTAL = (
+    *("mesh.", "eval.", "report.", "isoflop.", "data.", "base", "files."),
+    *("train.micro_batch", "train.remat", "train.scan", "train.log_every", "train.validate_every"),
+    *("train.checkpoint_every", "train.keep_checkpoints"),
+)
+# Runs that are meant to differ in one of these may differ in anything, since defaults follow from them.
+WITH_OWN_DEFAULTS = ("base", "task", "stage", "trained", "from_scratch", "files.student")
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """config.json: a run's resolved settings, and what it learns from."""
+
+    size: str
+    settings: Mapping[str, Any]
+    corpus: str  # a fingerprint of its data, and of the weights that it starts from
+    tokenizer_size: int
+    swept: Sequence[str]
+    own: Sequence[str]
+    job: str = "pretrain"
+    labels: Sequence[str] = ()  # what its head's outputs are called
+    base: Mapping[str, Any] | None = None  # the origin and checksum of the model that it left frozen
+
+    @cached_property
+    def flat(self) -> Flat:
+        """A setting that is newer than the stored run has its default."""
+        defaults = {name: field.default for name, field in fields_of(job_module(self.job).Settings).items()}
+        return {**json.loads(json.dumps(defaults)), **flatten(self.settings), "corpus": self.corpus}
+
+    @cached_property
+    def identity(self) -> Flat:
+        # On a task, validations choose the weights that are kept.
+        choosing = ("train.validate_every",) if "task" in self.flat else ()
+        return {
+            name: x for name, x in self.flat.items() if name in choosing or not name.startswith(INCIDENTAL)
+        }
+
+    @property
+    def weights_id(self) -> str:
+        return files.fingerprint(self.identity)
+
+    def differences(self, other: "RunConfig") -> list[str]:
+        mine, theirs = self.flat, other.flat
+        return [name for name in {**self.identity, **dict.fromkeys(self.swept)} if mine[name] != theirs[name]]
+
+    def shares_trunk(self, other: "RunConfig") -> bool:
+        return set(self.differences(other)) <= set(BUDGETS)
+
+
+def stored_configs(workdir: epath.Path, job: str | None = None) -> dict[str, RunConfig]:
+    """Runs have a summary; other folders with a config.json, such as exports, are left alone."""
+    folders = sorted(path.parent for path in workdir.glob("*/summary.json"))
+    configs = {folder.name: RunConfig(**results.read_versioned(folder / "config.json")) for folder in folders}
+    return {name: config for name, config in configs.items() if job in (None, config.job)}
+
+
+def assign_folders(workdir: epath.Path, wanted: Mapping[str, RunConfig], job: str) -> dict[str, str]:
+    """Each run's folder: one that already holds that very run, or else its name. Refuses another experiment's."""
+    experiment = results.read_experiment(workdir)
+    if experiment and experiment.job != job:
+        raise UserError(f"{workdir} holds the results of a job to {experiment.job}. Give another --workdir.")
+    for name in () if experiment else (*wanted, "results.csv", "report.html"):
+        if (workdir / name).exists() and not (workdir / name / "summary.json").exists():
+            raise UserError(
+                f"{workdir} already has a {name} that lmscale did not write. Give another --workdir."
+            )
+    stored = stored_configs(workdir, next(iter(wanted.values())).job)
+    folders: dict[str, str] = {}
+    for name, config in wanted.items():
+        twins = [other for other in stored if other not in wanted and other not in folders.values()]
+        twins = [
+            other
+            for other in twins
+            if stored[other].size == config.size and not config.differences(stored[other])
+        ]
+        folders[name] = name if name in stored or not twins else twins[0]
+        for other_name, other in stored.items():
+            free = () if other_name == folders[name] else _free_to_differ(config, other)
+            if differing := [setting for setting in config.differences(other) if setting not in free]:
+                raise UserError(
+                    f"{workdir} holds a different experiment: in its run {other_name}, "
+                    f"{_describe(differing, other, config)}. Give another --workdir, or delete that one."
+                )
+    return folders
+
+
+def _free_to_differ(one: RunConfig, other: RunConfig) -> Collection[str]:
+    free = {*one.own, *other.own}
+    free |= set(BUDGETS) if free & set(BUDGETS) else set()
+    if any(
+        name.startswith(WITH_OWN_DEFAULTS) and one.flat[name] != other.flat[name]
+        for name in free & {*one.flat}
+    ):
+        return {*one.flat}
+    inputs = [name for name in one.flat if name.startswith(("data.", "files."))]
+    # An objective may cut the same text into other tokens.
+    other_data = any(name in free for name in inputs) or (
+        any(name.startswith("objective.") for name in free)
+        and all(one.flat[n] == other.flat[n] for n in inputs)
+    )
+    return free | {"corpus", "model.vocab_size"} if other_data else free
+
+
+def _describe(names: list[str], there: RunConfig, here: RunConfig) -> str:
+    old, new = there.flat, here.flat
+    if "corpus" in names:
+        names = [
+            name for name in new if name.startswith(("data.", "files.", "base")) and old[name] != new[name]
+        ] + names
+    parts = [f"{name} is {old[name]!r}, not {new[name]!r}" for name in names if name != "corpus"]
+    return "; ".join(parts + ["the training text or its tokens differ"] * ("corpus" in names))
+
+
+@contextlib.contextmanager
+def locked(folder: epath.Path) -> Iterator[None]:
+    """Keeps a second process out of a run. The system lets go when this one ends, however it ends."""
+    if files.is_remote(folder):
+        yield
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / ".lock", "w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another process is working on {folder}. Wait for it, or stop it.") from None
+        except OSError as error:
+            if error.errno not in (
+                errno.ENOLCK,
+                errno.ENOSYS,
+                errno.EOPNOTSUPP,
+            ):  # a file system without locks
+                raise
+        yield
