@@ -11,9 +11,8 @@ from jax.sharding import Mesh
 from lmscale.alignment.examples import Framing
 from lmscale.alignment.splits import Item
 from lmscale.evaluation.model import Model
-from lmscale.models.parts import fold_lora
+from lmscale.models.parts import body, fold_lora
 from lmscale.models.weights import Weights
-from lmscale.training.checkpoints import BESIDE_THE_MODEL
 
 HELD_OUT_SEED = 2**31  # no run's seed: held-out answers share their random numbers, before and after
 
@@ -29,7 +28,7 @@ class Samples(NamedTuple):
 
 def inference_model(weights: Weights, framing: Framing, mesh: Mesh) -> Model:
     """Without LoRA or dropout in its settings, so that a base and all its policies share compiled programs."""
-    params = {name: tree for name, tree in weights.params.items() if name not in BESIDE_THE_MODEL}
+    params = body(weights.params)
     if weights.model.lora_rank:
         with jax.set_mesh(mesh):
             params["layers"] = _folded(weights.model, params["layers"])

@@ -27,6 +27,7 @@ from lmscale.jobs.configuring.run_settings import RunSettings
 from lmscale.jobs.configuring.vocabulary import planned_model
 from lmscale.jobs.running.course import MOST_VALIDATIONS, Course, Outcome, Snapshot, TrainingJob
 from lmscale.jobs.running.training import run_sweep
+from lmscale.models.parts import body
 from lmscale.models.weights import Weights
 from lmscale.objectives.base import Batch
 from lmscale.objectives.method import HeldOut, method_of
@@ -34,7 +35,6 @@ from lmscale.parallel import hosts
 from lmscale.parallel.mesh import Machine
 from lmscale.results import Curve, Score
 from lmscale.training import validation
-from lmscale.training.checkpoints import BESIDE_THE_MODEL
 from lmscale.training.divergence import require_recovered
 from lmscale.training.logbook import Line
 from lmscale.training.loop import Spent
@@ -108,7 +108,7 @@ class Pretraining(Course):
         if not self.suite.entries:
             return Outcome()
         plan = self.plan
-        params = {name: x for name, x in snapshot.variables.params.items() if name not in BESIDE_THE_MODEL}
+        params = body(snapshot.variables.params)
         weights = Weights(
             plan.model, params, self.live_vocab, plan.execution.precision, snapshot.weights_id()
         )

@@ -19,6 +19,11 @@ _TRAINS: dict[str, Callable[[str], bool]] = {
 }
 
 
+def body(params: Params) -> Params:
+    """The model itself, without what a run trains beside it."""
+    return {name: tree for name, tree in params.items() if name not in ("heads", "aides")}
+
+
 def split(params: Params, trained: Trained) -> tuple[Params, Params | None]:
     """The trained part, which always has the heads, and the rest if there is any."""
     flat = traverse_util.flatten_dict(params)
