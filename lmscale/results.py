@@ -13,6 +13,7 @@ from lmscale.errors import UserError
 
 FORMAT_VERSION = 1
 BUDGETS = ("train.steps", "train.tokens", "train.flops")  # the settings that give a run's length
+_MADE_AGAIN = "Delete it and repeat the command that wrote it; nothing is trained again."
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,11 @@ def write_versioned(path: epath.Path, content: Mapping[str, Any]) -> None:
     files.write_json(path, {"format": FORMAT_VERSION, **content})
 
 
-def read_versioned(path: epath.Path) -> dict[str, Any]:
-    content = files.read_json(path)
+def read_versioned(path: epath.Path, if_damaged: str = "Restore it from a copy.") -> dict[str, Any]:
+    return without_version(path, files.read_json(path, if_damaged))
+
+
+def without_version(path: epath.Path, content: Any) -> dict[str, Any]:
     version = content.pop("format", None) if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise UserError(f"{path} was not written by lmscale: it has no format version.")
@@ -118,7 +122,7 @@ def write_summary(folder: epath.Path, summary: RunSummary) -> None:
 def read_summary(folder: epath.Path) -> RunSummary | None:
     if not (folder / "summary.json").exists():
         return None
-    content = read_versioned(folder / "summary.json")
+    content = read_versioned(folder / "summary.json", _MADE_AGAIN)
     for name, kind in ("scores", Score), ("curves", Curve), ("tables", Table):
         content[name] = tuple(kind(**entry) for entry in content.get(name, ()))
     return RunSummary(**content)
@@ -137,12 +141,17 @@ def write_experiment(workdir: epath.Path, experiment: Experiment) -> None:
 def read_experiment(workdir: epath.Path) -> Experiment | None:
     if not (workdir / "experiment.json").exists():
         return None
-    content = read_versioned(workdir / "experiment.json")
+    content = read_versioned(workdir / "experiment.json", _MADE_AGAIN)
     content.update({name: tuple(value) for name, value in content.items() if isinstance(value, list)})
     return Experiment(**content)
 
 
 def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
     """metrics.jsonl, without a last line that is still being written or that a crash cut short."""
-    path = folder / "metrics.jsonl"
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+    path, lines = folder / "metrics.jsonl", []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else (), 1):
+        try:
+            lines.append(json.loads(line))
+        except ValueError as error:
+            raise UserError(f"{path}, line {number}, is damaged. Delete that line.") from error
+    return lines

@@ -3,20 +3,19 @@
 A stream is NAME.tokens, the end token then the ids of each document in turn, and NAME.offsets, where each
 document starts and the last one ends. NAME.origins is the same for the source's own documents, of which the
 validation split may have cut some in several. NAME.units is optional.
-corpus.json, written last, lists the streams and their sizes.
+corpus.json, written last, lists the streams, and each file's size and checksum.
 """
 
-import contextlib
 import hashlib
 import logging
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import filelock
 import numpy as np
 from etils import epath
 
@@ -30,6 +29,8 @@ MANIFEST = "corpus.json"
 # The flags of NAME.units: a token lies in a unit of that kind, and it is not the unit's first.
 INSIDE = {"phrase": 1, "entity": 4}
 CONTINUES = {"phrase": 2, "entity": 8}
+# What is read of a file to check it, at every start: all of a small one, and an even sample of a large one.
+_CHECKED_BLOCKS, _BLOCK_BYTES = 256, 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +142,11 @@ def _read_manifest(folder: epath.Path, warn: bool = True) -> dict[str, Any] | No
         return None
     try:
         manifest = results.read_versioned(folder / MANIFEST)
-        if all((folder / name).stat().length == size for name, size in manifest["files"].items()):
+        sized = all((folder / name).stat().length == size for name, size in manifest["files"].items())
+        sums = (
+            {} if files.is_remote(folder) else manifest.get("crc32", {})
+        )  # A bucket checks its own objects.
+        if sized and all(_sampled_crc(folder / name) == crc for name, crc in sums.items()):
             load_tokenizer(folder)
             return manifest
     except (UserError, FileNotFoundError, KeyError):
@@ -151,25 +156,20 @@ def _read_manifest(folder: epath.Path, warn: bool = True) -> dict[str, Any] | No
     return None
 
 
+def _sampled_crc(path: epath.Path) -> int:
+    blocks, crc = -(-path.stat().length // _BLOCK_BYTES), 0
+    with open(path, "rb") as file:
+        for block in np.linspace(0, blocks - 1, min(blocks, _CHECKED_BLOCKS)).round().astype(int).tolist():
+            file.seek(block * _BLOCK_BYTES)
+            crc = zlib.crc32(file.read(_BLOCK_BYTES), crc)
+    return crc
+
+
 def _copy(names: Sequence[str], source: epath.Path, target: epath.Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     for name in names:
         with (source / name).open("rb") as reader, (target / name).open("wb") as writer:
             shutil.copyfileobj(reader, writer, 2**24)
-
-
-@contextlib.contextmanager
-def _locked(path: epath.Path) -> Iterator[None]:
-    lock = filelock.FileLock(os.fspath(path))
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        logger.info("Waiting for another process, which is preparing the same corpus.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def cached(
@@ -195,8 +195,7 @@ def cached(
 def _fill(
     folder: epath.Path, published: epath.Path | None, build: Callable[[epath.Path], dict[str, Any]]
 ) -> dict[str, Any]:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with _locked(folder.with_suffix(".lock")):
+    with files.locked(folder.parent, f"{folder.name}.lock", wait=True):
         manifest = _read_manifest(folder, warn=False)
         if manifest and (not published or manifest == _read_manifest(published)):
             return manifest
@@ -211,11 +210,10 @@ def _fill(
             else:
                 manifest = build(partial)
                 manifest["files"] = {path.name: path.stat().length for path in sorted(partial.iterdir())}
-            results.write_versioned(partial / MANIFEST, manifest)
-            # Otherwise a power cut could leave files that have the right size but were never written.
+                manifest["crc32"] = {name: _sampled_crc(partial / name) for name in manifest["files"]}
             for path in partial.iterdir():
-                with open(path, "rb") as file:
-                    os.fsync(file.fileno())
+                files.sync(path)
+            results.write_versioned(partial / MANIFEST, manifest)
             folder.rmtree(missing_ok=True)
             partial.rename(folder)
         finally:

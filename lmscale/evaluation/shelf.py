@@ -25,8 +25,14 @@ class Shelf(Generic[T]):
 
     def append(self, value: Any) -> None:
         stored = json.dumps(value, ensure_ascii=False).encode()
-        self._file.seek(self._offsets[-1])
-        self._offsets.append(self._offsets[-1] + self._file.write(stored))
+        try:
+            self._file.seek(self._offsets[-1])
+            self._offsets.append(self._offsets[-1] + self._file.write(stored))
+        except OSError as error:
+            advice = "Free some space there, or set TMPDIR."
+            raise OSError(
+                f"Cannot keep a task's items in {tempfile.gettempdir()}: {error}. {advice}"
+            ) from error
         self._digest.update(stored)
 
     @property

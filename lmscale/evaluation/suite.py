@@ -1,10 +1,13 @@
 """The evaluator's front: load the tasks once, then score any number of models on them."""
 
+import contextlib
 import dataclasses
+import gzip
 import itertools
 import logging
 import math
 import time
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -58,13 +61,13 @@ class Suite:
             key = model.fingerprint
             paths = {trial: folder / trial.file_name(key) for entry in self.entries for trial in entry.trials}
         # Decided now: the writing host cannot finish a trial until every host has joined its model calls.
-        finished = {trial for trial, path in paths.items() if path.exists()}
+        finished = {trial: _stored(trial, path) for trial, path in paths.items() if path.exists()}
 
         announced = -math.inf
 
         def run(trial: Trial) -> Tally:
-            if trial in finished:
-                return tally(read_records(paths[trial]))
+            if stored := finished.get(trial):
+                return stored
             nonlocal announced
             if folder is not None and time.monotonic() - announced > LOG_SECONDS:
                 log.info("Scoring %s, %d-shot, on %d items", trial.task, trial.shots, len(trial.items))
@@ -111,6 +114,15 @@ class Suite:
             benchmarks = {e.task.name: contamination.Benchmark(e.texts, e.gram_length) for e in self.entries}
             self._clean, self._corpus = contamination.find_clean(benchmarks, training_texts()), training_texts
         return self._clean
+
+
+def _stored(trial: Trial, path: epath.Path) -> Tally | None:
+    """None if the file is damaged. An empty one is valid gzip."""
+    with contextlib.suppress(EOFError, gzip.BadGzipFile, zlib.error, ValueError, KeyError, TypeError):
+        if len((found := tally(read_records(path))).truncated) == len(trial.items):
+            return found
+    log.warning("%s is damaged, so its items are scored again.", path)
+    return None
 
 
 def _log_result(score: Score, tally: Tally, slow: bool) -> None:

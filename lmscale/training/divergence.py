@@ -19,6 +19,8 @@ class Diverged(Exception):
 def require_recovered(lines: Sequence[Line], name: str = "loss") -> None:
     """A spike that a run recovers from is no divergence; one that it ends on is."""
     losses = [math.inf if line[name] is None else line[name] for line in lines if name in line]
+    if not losses:  # metrics.jsonl was lost
+        return
     window = max(1, min(SMOOTHING, len(losses) // 2))
     smoothed = np.median(np.lib.stride_tricks.sliding_window_view(losses, window), axis=1)
     best = min(losses[0], smoothed.min())

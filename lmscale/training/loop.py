@@ -80,7 +80,7 @@ class Loop:
         schedule, every = self.plan.schedule, self.plan.schedule.train.checkpoint_every
         batches = prefetched(self.batch, range(start + 1, schedule.steps + 1))
         with self.signals.waiting(), contextlib.closing(batches), contextlib.ExitStack() as profile:
-            self._skipped = int(state.skipped)
+            self._skipped = max((line.get("skipped", 0) for line in self.logbook.lines), default=0)
             if start:
                 self._observe(start, state)  # Again, since a stop may have cut it short.
             for step, batch in batches:

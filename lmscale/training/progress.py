@@ -44,7 +44,7 @@ class Progress:
 
     def update(self, line: Line) -> None:
         parts = [f"loss {line['loss']:.3f}"]
-        parts += [f"epoch {math.ceil(line['epochs'])}"] if line["epochs"] > 1 else []
+        parts += [f"epoch {math.ceil(line['epochs'])}"] if (line["epochs"] or 0) > 1 else []
         if speed := line.get("tokens_per_second"):
             parts.append(f"{speed:,.0f} tokens/s")
             parts += [f"MFU {line['mfu']:.1%}"] if "mfu" in line else []

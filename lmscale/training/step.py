@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -35,6 +35,12 @@ class TrainState(NamedTuple):
     skipped_in_a_row: Array
 
 
+@lru_cache(maxsize=4)
+def boxed_variables(objective: Objective | SelfUpdating) -> Variables:
+    """Their shapes and the names of their axes."""
+    return jax.eval_shape(lambda: objective.init(jax.random.key(0)))
+
+
 @dataclass(frozen=True)
 class Trainer:
     """The compiled programs of one objective, optimizer and mesh. Call them under `jax.set_mesh(mesh)`."""
@@ -47,7 +53,7 @@ class Trainer:
 
     @cached_property
     def _boxed(self) -> Variables:
-        return jax.eval_shape(lambda: self.objective.init(jax.random.key(0)))
+        return boxed_variables(self.objective)
 
     @cached_property
     def _gradient_shardings(self) -> Any:

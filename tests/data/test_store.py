@@ -82,7 +82,15 @@ def test_an_edit_that_keeps_size_and_time_is_seen(all_texts, jsonl, texts, monke
 @pytest.mark.parametrize(
     "name", ["train-0.tokens", "validation-0.offsets", "corpus.json", "lmscale_tokenizer.json"]
 )
-@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 10)], ids=["gone", "cut"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        os.remove,
+        lambda path: os.truncate(path, 10),
+        lambda path: path.write_bytes(bytes(path.stat().st_size)),
+    ],
+    ids=["gone", "cut", "zeroed"],
+)
 def test_a_damaged_file_is_rebuilt(all_texts, jsonl, texts, tmp_path, builds, name, damage):
     path = jsonl("a.jsonl", texts(50))
     all_texts(path)
@@ -113,7 +121,7 @@ def build(*args, real=corpus.build):
 corpus.build = build
 import logging
 logging.basicConfig(stream=sys.stdout, format="%(message)s")
-logging.getLogger("lmscale.data.store").setLevel("INFO")
+logging.getLogger("lmscale.files").setLevel("INFO")
 print(corpus.prepare_corpus(corpus.DataSettings(source, vocab_size=300), store).fingerprint)
 """
 

@@ -14,9 +14,9 @@ import lmscale
 from lmscale import cli, files, results
 from lmscale.data.tokenizer import HubTokenizer
 from lmscale.evaluation.model import Model
+from lmscale.files import locked
 from lmscale.jobs.evaluate import job
 from lmscale.jobs.running.score_table import print_scores
-from lmscale.jobs.running.workdir import locked
 from lmscale.loading import Source
 from lmscale.report import build
 from lmscale.results import RunSummary, Score
@@ -194,12 +194,17 @@ def test_the_contamination_check_reads_the_given_text(tmp_path):
     assert scores["clean_fraction"] == pytest.approx(2 / 3)
 
 
-def test_a_table_too_wide_for_the_terminal_is_split(monkeypatch, capsys):
+def test_a_table_too_wide_for_the_terminal_is_split_or_turned(monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "50")
-    scores = (Score("piqa", 0, "acc", 0.62894, 0.0113, 0.5, primary=True), Score("piqa", 0, "acc_norm", 0.1))
-    runs = [RunSummary(name, name, "finished", 1, 1, "float32", scores=scores) for name in "ab"]
-    print_scores([*runs, RunSummary("c", "c", "diverged", 1, 1, "float32", reason="NaN at step 3")])
-    table = (
-        "\ntask  shots  metric  baseline                {}\npiqa      0  acc       0.5000  0.6289 ± 0.0113\n"
-    )
-    assert capsys.readouterr().out == table.format("a") + table.format("b") + "c diverged: NaN at step 3\n"
+    piqa = [Score("piqa", shots, "acc", 0.62894, 0.0113, 0.5, primary=True) for shots in (0, 1)]
+    runs = [RunSummary(name, name, "finished", 1, 1, "float32", scores=tuple(piqa)) for name in "abc"]
+    print_scores([*runs[:2], RunSummary("d", "d", "diverged", 1, 1, "float32", reason="NaN at step 3")])
+    table = "\ntask  shots  metric  baseline                {}\n"
+    table += "".join(f"piqa      {shots}  acc       0.5000  0.6289 ± 0.0113\n" for shots in (0, 1))
+    assert capsys.readouterr().out == table.format("a") + table.format("b") + "d diverged: NaN at step 3\n"
+    print_scores(runs)
+    assert [line.split() for line in capsys.readouterr().out.splitlines()[1:]] == [
+        *(["task", "piqa", "piqa"], ["shots", "0", "1"], ["metric", "acc", "acc"]),
+        *([name, *["0.6289", "±", "0.0113"] * 2] for name in "abc"),
+        ["baseline", "0.5000", "0.5000"],
+    ]

@@ -11,8 +11,8 @@ from etils import epath
 
 from lmscale import cli
 from lmscale.errors import Stopped
+from lmscale.files import locked
 from lmscale.jobs.running import training, training_run
-from lmscale.jobs.running.workdir import locked
 from lmscale.report.sweep import read_sweep
 from tests.commands import arguments, metrics, summary, weights
 

@@ -4,13 +4,19 @@ import gc
 import resource
 import shutil
 import signal
+import sys
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from etils import epath
 
+from lmscale import files
 from lmscale.errors import UserError
-from lmscale.training.checkpoints import Saver, checksum, restore_params, restore_state, saved_steps
+from lmscale.training import checkpoints
+from lmscale.training.checkpoints import checksum, restore_params, restore_state, saved_steps
+from lmscale.training.saver import Saver
 from tests.trainers import (
     assert_trees_close,
     batch_of,
@@ -33,7 +39,7 @@ def state():
 @pytest.fixture
 def folder(tmp_path, state):
     with contextlib.closing(Saver(epath.Path(tmp_path), keep=1)) as saver:
-        saver.save(1, state, "first")
+        saver.save(1, state, {})
     return epath.Path(tmp_path)
 
 
@@ -57,7 +63,7 @@ def test_a_half_written_checkpoint_is_passed_over(folder, state):
     shutil.copytree(folder / "1", folder / "2.orbax-checkpoint-tmp")
     assert saved_steps(folder) == [1]
     with contextlib.closing(Saver(folder, keep=1)) as saver:
-        saver.save(2, state, "second")
+        saver.save(2, state, {})
     assert [path.name for path in folder.iterdir()] == ["2"]
 
 
@@ -67,7 +73,7 @@ def test_a_failed_write_is_raised_and_the_earlier_checkpoint_survives(folder, st
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:
         with pytest.raises(OSError, match="Could not write a checkpoint"):
-            saver.save(2, state, "second")
+            saver.save(2, state, {})
             saver.close()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -76,11 +82,53 @@ def test_a_failed_write_is_raised_and_the_earlier_checkpoint_survives(folder, st
     assert_trees_close(restore_params(folder / "1", SETTINGS.model), state.variables.params, 0)
 
 
+@pytest.mark.parametrize("in_bucket", [False, True])
+def test_a_kill_while_the_old_checkpoint_goes_leaves_no_broken_one(folder, state, monkeypatch, in_bucket):
+    monkeypatch.setattr(files, "is_remote", lambda path: in_bucket)
+    with (
+        monkeypatch.context() as killed,
+        pytest.raises(SystemExit),
+        contextlib.closing(Saver(folder, 1)) as saver,
+    ):
+        killed.setattr(type(folder), "rmtree", lambda path: sys.exit())
+        saver.save(2, state, {})
+    assert len(list(folder.iterdir())) == 2 and saved_steps(folder) == [2]
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[: path.stat().length // 2])
+
+
+def flip(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
 # Orbax abandons its other reads, which complain whenever they are collected.
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_a_damaged_checkpoint_is_named(folder):
-    for path in folder.glob("1/params/*/d/*"):
-        path.write_bytes(b"")
-    with pytest.raises(UserError, match="cannot be read"):
-        restore_params(folder / "1", SETTINGS.model)
+@pytest.mark.parametrize(
+    ("pattern", "damage"),
+    [
+        ("params/*/d/*", cut),
+        ("params/*/d/*", flip),
+        ("training/*/d/*", flip),
+        ("params/_METADATA", cut),
+        ("training/_METADATA", cut),
+        ("_CHECKPOINT_METADATA", cut),
+    ],
+)
+def test_a_damaged_checkpoint_is_named(folder, pattern, damage, caplog):
+    damage(max(folder.glob(f"1/{pattern}"), key=lambda path: path.stat().length))
+    with pytest.raises(UserError, match=r"/1 cannot be read .* move it away"):
+        restore_state(folder / "1", trainer_of(SETTINGS).abstract_state)
+    assert not [record for record in caplog.records if record.name == "absl"]
     gc.collect()
+
+
+def test_the_checksum_is_the_same_on_devices_and_on_the_host(state):
+    leaves = [*jax.tree.leaves(state)[:3], jnp.full(3, 1.5, jnp.bfloat16), jnp.ones(3, bool), jnp.int32(-2)]
+    assert (
+        int(checkpoints._sum_of_bits(leaves)) == checksum(leaves) == checksum(list(map(np.asarray, leaves)))
+    )

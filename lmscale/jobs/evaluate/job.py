@@ -25,7 +25,6 @@ from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.configuring.settings import flatten
 from lmscale.jobs.evaluate import workdir as evaluate_workdir
 from lmscale.jobs.running.score_table import print_scores
-from lmscale.jobs.running.workdir import locked
 from lmscale.loading import Precision, Source, find_model, short_names
 from lmscale.parallel import hosts
 from lmscale.parallel.mesh import MeshSettings, inference_mesh
@@ -129,7 +128,8 @@ def run(request: Request) -> int:
     with contextlib.ExitStack() as stack:
 
         def begin() -> list[str]:
-            stack.enter_context(locked(workdir))
+            stack.enter_context(files.locked(workdir))
+            evaluate_workdir.require_own(workdir)  # Again, since finding the models may have taken long.
             origins = [source.origin for source in models]
             return evaluate_workdir.begin(workdir, experiment, origins, evaluation.fingerprint)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from lmscale import results
+from lmscale import files, results
 from lmscale.errors import UserError
 from lmscale.loading import short_names
 from lmscale.results import Experiment
@@ -25,7 +25,9 @@ def require_own(workdir: epath.Path) -> None:
     experiment = results.read_experiment(workdir)
     if experiment and experiment.job != "evaluate":
         raise UserError(f"{workdir} belongs to a {experiment.job} job. Give evaluate a --workdir of its own.")
-    if experiment is None and (found := [path for pattern in OTHER_WORK for path in workdir.glob(pattern)]):
+    if experiment or any(workdir.glob(f"*/{ORIGIN_FILE}")):
+        return
+    if found := [path for pattern in OTHER_WORK for path in workdir.glob(pattern)]:
         raise UserError(f"{workdir} holds other work ({found[0]}). Give evaluate a --workdir of its own.")
 
 
@@ -33,6 +35,8 @@ def begin(workdir: epath.Path, experiment: Experiment, origins: Sequence[str], s
     """Records the command, and returns the name of each model's folder."""
     results.write_experiment(workdir, experiment)  # first, since it marks the workdir as ours
     names = _claim_folders(workdir, origins)
+    for remnant in (path for name in names for path in (workdir / name).glob(f"evals/{files.PARTIAL}")):
+        remnant.unlink()
     earlier = [name for name in _keep_comparable(workdir, scored_with) if name not in names]
     notes = (
         (f"From earlier commands, with the same tasks and settings: {', '.join(earlier)}.",)
@@ -52,10 +56,15 @@ def _claim_folders(workdir: epath.Path, origins: Sequence[str]) -> list[str]:
     for origin in origins:
         if origin not in names:
             others = {name for other in origins if other != origin for name in short_names(other)}
-            free = (name for name in short_names(origin) if not (workdir / name).exists())
+            free = (name for name in short_names(origin) if _is_free(workdir / name))
             names[origin] = next(name for name in free if name not in others | RESERVED)
             results.write_versioned(workdir / names[origin] / ORIGIN_FILE, {"origin": origin})
     return [names[origin] for origin in origins]
+
+
+def _is_free(folder: epath.Path) -> bool:
+    """A process that was killed while it claimed the folder has left nothing in it that counts."""
+    return not folder.exists() or (folder.is_dir() and all(x.match(files.PARTIAL) for x in folder.iterdir()))
 
 
 def _keep_comparable(workdir: epath.Path, scored_with: str) -> list[str]:

@@ -12,6 +12,7 @@ import numpy as np
 from etils import epath
 from jax.sharding import Mesh, NamedSharding
 
+from lmscale.data.forms import written_forms
 from lmscale.data.tokenizer import Tokenizer
 from lmscale.evaluation.model import Model
 from lmscale.jobs.configuring.run_settings import TrainingSettings
@@ -80,6 +81,7 @@ class Course(abc.ABC):
         None  # from `Base.record`, if the run saves only a part of its model
     )
     score_every: int | None = None  # steps between calls of `score` during training
+    refresh_every: int | None = None  # steps between calls of `refresh`
     trains: bool = True  # False only scores the starting weights, and saves none
 
     @abc.abstractmethod
@@ -102,15 +104,18 @@ class Course(abc.ABC):
         """Leaves, in host memory, that replace the objective's random ones."""
         return None
 
-    def refresh(self, snapshot: Snapshot) -> Any:
-        """Called before each step. It may return a new carried tree in host memory, such as fresh rollouts."""
-        return None
+    def starting_values_for(self, wanted: Variables) -> Variables | None:
+        """Those, and the tokenizer's spellings or glyphs for a model that reads them and has none from a base."""
+        given = self.starting_values()
+        params = given.params if given else {}
+        if "forms" not in wanted.params or "forms" in params:
+            return given
+        forms = written_forms(self.plan.model, self.tokenizer)
+        return (given or Variables({}))._replace(params={**params, "forms": forms})
 
-    def layout(self, step: int) -> tuple[range, tuple[int, int]]:
-        """The numbers of the step's rows, and the passes and rows a pass that they are laid out in."""
-        schedule = self.plan.schedule
-        rows = schedule.rows_of(step)
-        return rows, self.plan.layout(len(rows), schedule.length_of(step))
+    def refresh(self, snapshot: Snapshot) -> Any:
+        """A new carried tree in host memory, such as fresh rollouts. The first call comes before any step."""
+        return None
 
     def spent(self, step: int) -> Spent:
         return Spent(self.plan.schedule.tokens_after(step), self.plan.flops_after(step), None)
@@ -147,6 +152,9 @@ class TrainingJob:
     defaults: Callable[[Flat], Flat] = lambda known: {}
     # For each of these settings: a finished run is scored again, without training, when this changes.
     scored_with: Callable[[Sequence[Any]], Sequence[str]] = lambda settings: ["final"] * len(settings)
+    # Besides `base`: runs that are meant to differ in one of these may differ in anything, as defaults follow.
+    defaults_follow: Sequence[str] = ("task", "stage", "trained", "from_scratch", "files.student")
+    keeps_best: bool = False  # its validations may choose a run's weights, so a resumed run cannot move them
 
 
 @dataclass(frozen=True)

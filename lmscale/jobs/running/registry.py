@@ -1,14 +1,25 @@
-"""What a workdir records about its runs: their settings, their status and their final scores. One host writes it."""
+"""What a workdir records about its runs: their settings, status and final scores. One host writes it.
 
+Several processes may share a workdir. Each holds the lock of the run that it works on, and takes the
+workdir's for a moment to change these records.
+"""
+
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from lmscale import results
+from lmscale import files, results
 from lmscale.errors import UserError
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.running.training_run import Run
-from lmscale.jobs.running.workdir import RunConfig, stored_configs
+from lmscale.jobs.running.workdir import (
+    RunConfig,
+    read_config,
+    require_job,
+    require_same_experiment,
+    stored_configs,
+)
 from lmscale.results import Experiment, RunSummary
 from lmscale.training.checkpoints import saved_steps
 
@@ -20,74 +31,81 @@ def register(
     elsewhere: Sequence[str],
     notes: Sequence[str],
     scored_with: Sequence[str],
-) -> None:
-    """Adds the runs to the workdir. `elsewhere` names those of the sweep that other processes will do."""
-    workdir, job = request.workdir, runs[0].config.job
-    stored, summaries = stored_configs(workdir, job), results.read_summaries(workdir)
-    # The earlier stages of a chain keep their scores and their notes.
-    stages = [summary for summary in summaries if summary.job != job]
-    scored_with = sorted({*scored_with, *(summary.scored_with for summary in stages)})
-    before = results.read_experiment(workdir)
-    notes = list(dict.fromkeys([*(before.notes if before and stages else ()), *notes]))
-    others = {
-        name: config for name, config in stored.items() if name not in {run.folder.name for run in runs}
-    }
-    _require_same_evaluation(runs, {name: config for name, config in others.items() if name not in elsewhere})
-    planned = dict.fromkeys(
-        [*(summary.name for summary in stages), *stored, *(run.folder.name for run in runs), *elsewhere]
-    )
-    report = dataclasses.asdict(runs[0].settings.report)
-    results.write_experiment(
-        workdir,
-        Experiment(experiment, request.command, tuple(planned), tuple(notes), report, tuple(scored_with)),
-    )
-    # Every run is labelled with every setting that any command has swept here.
-    swept = _swept([*stored.values(), *(run.config for run in runs)])
-    for name, config in stored.items():
-        summary = results.read_summary(workdir / name)
-        if summary and summary.variant != (variant := {setting: config.flat[setting] for setting in swept}):
-            results.write_summary(workdir / name, dataclasses.replace(summary, variant=variant))
+) -> list[str]:
+    """Adds the runs to the workdir, and returns every setting that any command has swept there.
 
+    `elsewhere` names the runs of the sweep that other processes will do.
+    """
+    workdir, job, own = request.workdir, runs[0].config.job, [run.folder.name for run in runs]
+    with files.locked(workdir, wait=True):
+        stored, summaries = stored_configs(workdir, job), results.read_summaries(workdir)
+        # Again, since another command may have begun since the runs were given their folders.
+        before = require_job(workdir, experiment)
+        for run in runs:
+            require_same_experiment(workdir, run.folder.name, run.config, stored)
+            if run.folder.name in stored:
+                with files.locked(run.folder):  # A command that will be refused must change nothing.
+                    pass
+        others = {name: config for name, config in stored.items() if name not in (*own, *elsewhere)}
+        _require_same_evaluation(runs, others)
 
-def begin(run: Run) -> str:
-    """Marks the run as running, unless nothing is left to do. Returns its status."""
-    summary = results.read_summary(run.folder)
-    if summary and (summary.status == "diverged" or summary.scored_with == run.scored_with):
-        return summary.status
-    if (
-        summary
-        and summary.status == "finished"
-        and run.course.trains
-        and not saved_steps(run.folder / "checkpoints")
-    ):
-        raise UserError(
-            f"{run.folder} is finished but its checkpoint is gone, so it cannot be scored again. "
-            "--report rebuilds the report from its old scores; delete the folder to train it afresh."
+        # The earlier stages of a chain keep their scores and their notes.
+        stages = [summary for summary in summaries if summary.job != job]
+        scored_with = tuple(sorted({*scored_with, *(summary.scored_with for summary in stages)}))
+        notes = tuple(dict.fromkeys([*(before.notes if before and stages else ()), *notes]))
+        planned = tuple(dict.fromkeys([*(summary.name for summary in stages), *stored, *own, *elsewhere]))
+        report = dataclasses.asdict(runs[0].settings.report)
+        results.write_experiment(
+            workdir, Experiment(experiment, request.command, planned, notes, report, scored_with)
         )
-    # A finished run keeps its scores, and the settings behind them, until the new ones are ready.
-    if not (summary and summary.status == "finished"):
-        config = _write_config(run)
-        run.course.save_beside(run.folder)
-        swept = _swept([*stored_configs(run.folder.parent, config.job).values(), config])
-        results.write_summary(run.folder, _blank_summary(run, {name: config.flat[name] for name in swept}))
+        if not stored:
+            _write_config(runs[0])  # From now on, a command with other settings is refused.
+        swept = _swept([*stored.values(), *(run.config for run in runs)])
+        for summary in (summary for summary in summaries if summary.name in stored):
+            if summary.variant != (variant := {name: stored[summary.name].flat[name] for name in swept}):
+                results.write_summary(workdir / summary.name, dataclasses.replace(summary, variant=variant))
+    return swept
+
+
+def begin(run: Run, swept: Sequence[str], held: contextlib.ExitStack) -> str:
+    """Locks the run until `held` closes, and marks it as running unless nothing is left to do. Returns its status."""
+    with files.locked(run.folder.parent, wait=True):
+        held.enter_context(files.locked(run.folder))
+        if config := read_config(run.folder):
+            require_same_experiment(run.folder.parent, run.folder.name, run.config, {run.folder.name: config})
+        summary = results.read_summary(run.folder)
+        if summary and (summary.status == "diverged" or summary.scored_with == run.scored_with):
+            return summary.status
+        for remnant in (*run.folder.glob(files.PARTIAL), *run.folder.glob(f"*/{files.PARTIAL}")):
+            remnant.unlink()
+        # A finished run keeps its scores, and the settings behind them, until the new ones are ready.
+        if not (summary and summary.status == "finished"):
+            variant = {name: run.config.flat[name] for name in _swept([_write_config(run)], swept)}
+            run.course.save_beside(run.folder)
+            results.write_summary(run.folder, _blank_summary(run, variant))
+        elif run.course.trains and not saved_steps(run.folder / "checkpoints"):
+            raise UserError(
+                f"{run.folder} is finished but its checkpoint is gone, so it cannot be scored again. "
+                "--report rebuilds the report from its old scores; delete the folder to train it afresh."
+            )
     return "running"
 
 
 def end(run: Run, **outcome: Any) -> None:
-    summary = results.read_summary(run.folder)
-    if outcome["status"] == "finished":
-        _write_config(run)
-        outcome["scored_with"] = run.scored_with
-    if summary and (summary.status != "finished" or outcome["status"] == "finished"):
-        results.write_summary(run.folder, dataclasses.replace(summary, **outcome))
+    with files.locked(run.folder.parent, wait=True):
+        summary = results.read_summary(run.folder)
+        if outcome["status"] == "finished":
+            _write_config(run)
+            outcome["scored_with"] = run.scored_with
+        if summary and (summary.status != "finished" or outcome["status"] == "finished"):
+            results.write_summary(run.folder, dataclasses.replace(summary, **outcome))
 
 
 def _write_config(run: Run) -> RunConfig:
-    path = run.folder / "config.json"
-    before = RunConfig(**results.read_versioned(path)) if path.exists() else run.config
+    before = read_config(run.folder) or run.config
     own = sorted({*before.own, *run.config.own})
     config = dataclasses.replace(run.config, swept=_swept([before, run.config]), own=own)
-    results.write_versioned(path, dataclasses.asdict(config))
+    results.write_versioned(run.folder / "config.json", dataclasses.asdict(config))
     return config
 
 
@@ -112,8 +130,8 @@ def _blank_summary(run: Run, variant: dict[str, Any]) -> RunSummary:
     )
 
 
-def _swept(configs: Sequence[RunConfig]) -> list[str]:
-    return sorted({name for config in configs for name in config.swept})
+def _swept(configs: Sequence[RunConfig], known: Sequence[str] = ()) -> list[str]:
+    return sorted({*known, *(name for config in configs for name in config.swept)})
 
 
 def _require_same_evaluation(runs: Sequence[Run], others: dict[str, RunConfig]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from lmscale.results import RunSummary, Score
 
@@ -10,27 +10,29 @@ GAP = "  "
 
 
 def print_scores(summaries: Sequence[RunSummary]) -> None:
-    """A row for each headline score, a column for each run. Runs that do not fit go into further tables."""
+    """A row for each headline score, a column for each run. Too many runs get a row each, or further tables."""
     runs = {run.name: {_key(s): s for s in run.scores if _is_headline(s)} for run in summaries}
     rows = {key: score for scores in runs.values() for key, score in scores.items()}
     labels = [
-        _column("task", [_task(score, rows.values()) for score in rows.values()], str.ljust),
-        _column("shots", ["" if score.shots is None else str(score.shots) for score in rows.values()]),
-        _column("metric", [score.metric for score in rows.values()], str.ljust),
-        _column(
-            "baseline", [_shared_baseline([own[key] for own in runs.values() if key in own]) for key in rows]
-        ),
+        ["task", *(_task(score, rows.values()) for score in rows.values())],
+        ["shots", *("" if score.shots is None else str(score.shots) for score in rows.values())],
+        ["metric", *(score.metric for score in rows.values())],
+        ["baseline", *(_shared_baseline([own[key] for own in runs.values() if key in own]) for key in rows)],
     ]
+    cells = [[name, *(_cell(scores.get(key)) for key in rows)] for name, scores in runs.items() if scores]
     room = shutil.get_terminal_size((110, 24)).columns
     tables: list[list[list[str]]] = []
-    for name, scores in runs.items():
-        if scores:
-            column = _column(name, [_cell(scores.get(key)) for key in rows])
-            if not tables or len(GAP.join(each[0] for each in [*tables[-1], column])) > room:
-                tables.append(list(labels))
-            tables[-1].append(column)
-    for columns in tables:
-        print("", *(GAP.join(cells).rstrip() for cells in zip(*columns, strict=True)), sep="\n")
+    for column in cells:
+        if not tables or len(_lines([*tables[-1], column])[0]) > room:
+            tables.append(list(labels))
+        tables[-1].append(column)
+    shown = [_lines(columns, left=(0, 2)) for columns in tables]
+    if len(tables) > 1 and len(cells) > len(rows):
+        heads = [label for label in labels[:3] if any(label[1:])]
+        turned = _lines(list(zip(*heads, *cells, labels[3], strict=True)), left=(0,))
+        shown = [turned] if len(turned[0]) <= room else shown
+    for lines in shown:
+        print("", *map(str.rstrip, lines), sep="\n")
     for run in summaries:
         if run.status in ("diverged", "failed"):
             print(f"{run.name} {run.status}: {run.reason}")
@@ -55,9 +57,13 @@ def _task(score: Score, shown: Iterable[Score]) -> str:
     return f"{score.task} ({score.protocol})" if mixed and score.protocol else score.task
 
 
-def _column(title: str, cells: list[str], align: Callable[[str, int], str] = str.rjust) -> list[str]:
-    width = max(map(len, [title, *cells]))
-    return [align(cell, width) for cell in [title, *cells]]
+def _lines(columns: Sequence[Sequence[str]], left: Collection[int] = ()) -> list[str]:
+    """`left` numbers the columns that are aligned to the left."""
+    padded = [
+        [(str.ljust if number in left else str.rjust)(cell, max(map(len, column))) for cell in column]
+        for number, column in enumerate(columns)
+    ]
+    return [GAP.join(cells) for cells in zip(*padded, strict=True)]
 
 
 def _cell(score: Score | None) -> str:

@@ -5,13 +5,13 @@ import dataclasses
 import json
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 from etils import epath
 
-from lmscale import results
+from lmscale import files, results
 from lmscale.errors import UserError
 from lmscale.jobs import plan as planning
 from lmscale.jobs.configuring.request import Request
@@ -19,11 +19,12 @@ from lmscale.jobs.configuring.sweep import Point, expand
 from lmscale.jobs.running import registry
 from lmscale.jobs.running.course import Course, TrainingJob
 from lmscale.jobs.running.score_table import print_scores
-from lmscale.jobs.running.training_run import Run
-from lmscale.jobs.running.workdir import RunConfig, assign_folders, locked
+from lmscale.jobs.running.training_run import KEPT_PROGRAMS, Run
+from lmscale.jobs.running.workdir import RunConfig, assign_folders
 from lmscale.parallel import hosts
 from lmscale.parallel.mesh import this_machine
 from lmscale.report.build import build_report
+from lmscale.report.sweep import group_by
 from lmscale.training.divergence import Diverged
 from lmscale.training.signals import Signals
 
@@ -54,7 +55,7 @@ def run_stage(job: TrainingJob, request: Request, stage_of: str | None) -> tuple
     elsewhere = [point for point in everything if point not in points]
     scored_with = {run.scored_with for run in runs.values()}
     scored_with |= set(job.scored_with([point.settings for point in elsewhere]))
-    hosts.from_primary(
+    swept = hosts.from_primary(
         lambda: registry.register(
             request,
             stage_of or job.name,
@@ -78,12 +79,11 @@ def run_stage(job: TrainingJob, request: Request, stage_of: str | None) -> tuple
     reported = time.monotonic()
     outcomes = []
     with signals.installed():
-        for group in planning.trunks(points, plans):
-            for point in group:
-                if time.monotonic() - reported > REPORT_SECONDS:
-                    hosts.from_primary(lambda: build_report(request.workdir))
-                    reported = time.monotonic()
-                outcomes.append(_finish(runs[point.name]))
+        for run in _in_turn([runs[p.name] for trunk in planning.trunks(points, plans) for p in trunk]):
+            if time.monotonic() - reported > REPORT_SECONDS:
+                hosts.from_primary(lambda: build_report(request.workdir))
+                reported = time.monotonic()
+            outcomes.append(_finish(run, swept))
     if not stage_of:
         conclude(request.workdir, [run.folder for run in runs.values()])
     if request.is_trial:
@@ -137,11 +137,20 @@ def _full_command(request: Request) -> str:
     )
 
 
-def _finish(run: Run) -> str:
-    """Takes a run to its end and returns its status. One run's failure does not end the sweep."""
+def _in_turn(runs: Sequence[Run]) -> Iterator[Run]:
+    """Runs that share compiled programs follow each other, so those of earlier models can be dropped."""
+    for index, same_model in enumerate(group_by(runs, lambda run: run.plan.model).values()):
+        if index and index % KEPT_PROGRAMS == 0:
+            jax.clear_caches()
+        for alike in group_by(same_model, lambda run: run.compiled_for).values():
+            yield from alike
+
+
+def _finish(run: Run, swept: Sequence[str]) -> str:
+    """Takes a run to its end and returns its status. One run's failure does not end the sweep; a full disk does."""
     name = run.folder.name
     with contextlib.ExitStack() as stack:
-        status = hosts.from_primary(lambda: stack.enter_context(locked(run.folder)) or registry.begin(run))
+        status = hosts.from_primary(lambda: registry.begin(run, swept, stack))
         if status != "running":
             logger.info("%s: already %s.", name, status)
             return status
@@ -156,6 +165,8 @@ def _finish(run: Run) -> str:
         except Exception as error:
             # Hosts meet a UserError together. After any other, the rest are waiting for this one.
             if jax.process_count() > 1 and not isinstance(error, UserError):
+                raise
+            if isinstance(error, OSError) and error.errno in files.NO_ROOM:
                 raise
             expected = isinstance(error, UserError | OSError)
             reason = " ".join((str(error) if expected else f"{type(error).__name__}: {error}").split())[:1000]

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,6 @@ from etils import epath
 from jax.sharding import Mesh
 
 from lmscale import files, results
-from lmscale.data.forms import written_forms
 from lmscale.jobs.configuring.run_settings import TrainingSettings
 from lmscale.jobs.running.course import Course, Outcome, Snapshot
 from lmscale.jobs.running.workdir import RunConfig, stored_configs
@@ -33,11 +32,14 @@ from lmscale.training.loop import Loop, Observer
 from lmscale.training.optimizers import make_optimizer
 from lmscale.training.plan import Plan
 from lmscale.training.progress import Progress
+from lmscale.training.saver import Saver
 from lmscale.training.settings import OptimizerSettings
 from lmscale.training.signals import Signals
-from lmscale.training.step import Trainer, TrainState
+from lmscale.training.step import Trainer, TrainState, boxed_variables
 
 logger = logging.getLogger(__name__)
+
+KEPT_PROGRAMS = 4  # how many models' compiled programs stay in memory, at about 50 MB each
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Run:
         variables = self._train().variables  # Scoring has better use for the memory of the moments.
         self.signals.check(self._mesh)
         self.course.require_healthy(self._lines_up_to(self.folder, step))
-        if best := hosts.from_primary(lambda: str(checkpoints.latest(self.folder / "best") or "")):
+        if best := self._best():
             kept = checkpoints.metadata(epath.Path(best))
             logger.info("%s: the weights after step %d did best.", self.folder.name, kept["step"])
             abstract = self.trainer.abstract_state.variables.params
@@ -77,8 +79,10 @@ class Run:
 
     def _score_untrained(self) -> Outcome:
         hosts.doing("the start of a run", may_take_long=True)
+        given = self.course.starting_values_for(self.trainer.abstract_state.variables)
         with jax.set_mesh(self._mesh):
-            variables = self.trainer.start(self.settings.seed, self._starting_values()).variables
+            variables = self.trainer.start(self.settings.seed, given).variables
+        del given
         snapshot = self._snapshot(0, variables, self.folder)
         validated, outcome = self.course.validate(snapshot), self.course.score(snapshot)
         return outcome._replace(scores=[*validated, *outcome.scores])
@@ -88,32 +92,30 @@ class Run:
         return build_mesh(self.plan.shape)
 
     @cached_property
-    def trainer(self) -> Trainer:
+    def compiled_for(self) -> tuple[Any, ...]:
         optimizer = dataclasses.replace(self.settings.optimizer, learning_rate=1.0)
-        return _trainer(self.course.objective, self.plan.model, self.plan.execution, optimizer, self._mesh)
+        return self.course.objective, self.plan.model, self.plan.execution, optimizer, self._mesh
+
+    @property
+    def trainer(self) -> Trainer:
+        """Not kept here, since a sweep keeps its runs to the end."""
+        return _trainer(*self.compiled_for)
 
     def batch(self, step: int) -> Batch:
-        rows, layout = self.course.layout(step)
+        rows = self.plan.schedule.rows_of(step)
+        layout = self.plan.layout(len(rows), self.plan.schedule.length_of(step))
         return Feeder(functools.partial(self.course.rows, step), self.trainer.batch_sharding)(rows, layout)
 
     def _train(self) -> TrainState:
-        steps, seed = self.plan.schedule.steps, self.settings.seed
+        steps, train = self.plan.schedule.steps, self.settings.train
         checkpoint, start = hosts.from_primary(self._starting_point)
         lines = self._lines_up_to(epath.Path(checkpoint).parent.parent, start) if start else []
-        hosts.doing("the start of a run", may_take_long=True)
-        abstract = self.trainer.abstract_state
-        given = self._starting_values() if not start or abstract.variables.frozen else None
-        with jax.set_mesh(self._mesh):
-            if start:
-                state = checkpoints.restore_state(
-                    epath.Path(checkpoint), abstract, self.trainer.frozen(seed, given)
-                )
-            else:
-                state = self.trainer.start(seed, given)
-        del given
+        if start and start - (logged := lines[-1]["step"] if lines else 0) >= train.log_every:
+            logger.warning("%s: metrics.jsonl lacks steps %d to %d.", self.folder.name, logged + 1, start)
+        state = self._state_at(epath.Path(checkpoint) if start else None)
         with (
             contextlib.closing(Logbook(self.folder, lines, hosts.is_primary())) as logbook,
-            self._saving("checkpoints", self.settings.train.keep_checkpoints) as save,
+            self._saver("checkpoints", train.keep_checkpoints) as saver,
             Progress(
                 self.folder.name, steps, self.course.spent(steps).tokens, hosts.is_primary()
             ) as progress,
@@ -124,27 +126,31 @@ class Run:
                 self.batch,
                 self.course.spent,
                 self.settings.optimizer.learning_rate,
-                seed,
-                save,
+                self.settings.seed,
+                functools.partial(self._save, saver),
                 logbook,
                 progress,
                 self.signals,
                 self._observers(logbook),
                 self.folder / "profile" if self.profile else None,
-                self._refreshed,
+                functools.partial(self._before_step, saver),
             )
             return loop.run(state, start)
 
-    def _starting_values(self) -> Variables | None:
-        """A model that reads spellings or glyphs, and has none from a base, gets those of the run's tokenizer."""
-        given = self.course.starting_values()
-        params = given.params if given else {}
-        if "forms" not in self.trainer.abstract_state.variables.params or "forms" in params:
-            return given
-        forms = written_forms(self.plan.model, self.course.tokenizer)
-        return (given or Variables({}))._replace(params={**params, "forms": forms})
+    def _state_at(self, checkpoint: epath.Path | None) -> TrainState:
+        hosts.doing("the start of a run", may_take_long=True)
+        seed, abstract = self.settings.seed, self.trainer.abstract_state
+        needed = not checkpoint or abstract.variables.frozen
+        given = self.course.starting_values_for(abstract.variables) if needed else None
+        with jax.set_mesh(self._mesh):
+            if checkpoint:
+                return checkpoints.restore_state(checkpoint, abstract, self.trainer.frozen(seed, given))
+            return self.trainer.start(seed, given)
 
-    def _refreshed(self, step: int, state: TrainState) -> TrainState:
+    def _before_step(self, saver: Saver, step: int, state: TrainState) -> TrainState:
+        saver.check()
+        if not self.course.refresh_every or (step - 1) % self.course.refresh_every:
+            return state
         # No stop is looked for here: the loop takes it after the step, and saves.
         snapshot = dataclasses.replace(self._snapshot(step - 1, state.variables), carry_on=hosts.doing)
         if (carried := self.course.refresh(snapshot)) is None:
@@ -159,7 +165,8 @@ class Run:
     def _starting_point(self) -> tuple[str, int]:
         """The run's own latest checkpoint, or a later fork in the trunk that it shares with other budgets."""
         own = self.folder / "checkpoints"
-        found = [(step, own) for step in checkpoints.saved_steps(own)]
+        if found := [(step, own) for step in checkpoints.saved_steps(own)]:
+            checkpoints.kept(self.folder)  # If its best weights were lost, later ones would pass for them.
         if last := self.plan.schedule.last_stable_step:
             for name, other in stored_configs(self.folder.parent, self.config.job).items():
                 fork = self.folder.parent / name / "fork"
@@ -177,13 +184,20 @@ class Run:
         )
 
     @contextlib.contextmanager
-    def _saving(self, subfolder: str, keep: int) -> Iterator[Callable[[int, TrainState], None]]:
-        saver = checkpoints.Saver(self.folder / subfolder, keep)
+    def _saver(self, subfolder: str, keep: int = 1) -> Iterator[Saver]:
+        saver = Saver(self.folder / subfolder, keep)
         try:
-            yield lambda step, state: saver.save(step, state, self._weights_id(step, state.variables.params))
+            yield saver
         finally:
             with self.signals.waiting():
                 saver.close()
+
+    def _save(self, saver: Saver, step: int, state: TrainState) -> None:
+        weights = self._weights_id(step, state.variables.params)
+        saver.save(step, state, {"weights": weights, "has_best": bool(self._best())})
+
+    def _best(self) -> str:
+        return hosts.from_primary(lambda: str(checkpoints.latest(self.folder / "best") or ""))
 
     def _weights_id(self, step: int, params: Any) -> str:
         """A run that is trained again on other hardware has the same settings, but not the same weights."""
@@ -206,9 +220,10 @@ class Run:
             return {"scores": [dataclasses.asdict(score) for score in course.score(snapshot).scores]}
 
         def fork(step: int, state: TrainState) -> Line:
-            logbook.flush()
-            with self.signals.waiting(), self._saving("fork", 1) as save:
-                save(step, state)
+            if not self._best():  # A branch would lack the best weights from before it.
+                logbook.flush()
+                with self.signals.waiting(), self._saver("fork") as saver:
+                    self._save(saver, step, state)
             return {}
 
         observers = [
@@ -227,10 +242,7 @@ class Run:
         if (merit := self.course.merit(scores)) is not None and merit > hosts.from_primary(self._best_merit):
             params = state.variables.params
             kept = {"weights": self._weights_id(step, params), "step": step, "merit": merit}
-            with (
-                self.signals.waiting(),
-                contextlib.closing(checkpoints.Saver(self.folder / "best", 1)) as saver,
-            ):
+            with self.signals.waiting(), self._saver("best") as saver:
                 saver.save_weights(params, kept | {"scores": [dataclasses.asdict(score) for score in scores]})
         # A second task with the same metric, such as MNLI's mismatched set, is logged under both names.
         first = {score.metric: score.task for score in reversed(scores)}
@@ -245,7 +257,7 @@ class Run:
         self.signals.check(self._mesh)
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=KEPT_PROGRAMS)
 def _trainer(
     objective: Objective | SelfUpdating,
     model: ModelSettings,
@@ -256,8 +268,5 @@ def _trainer(
     """Runs that differ only in seed, rate or length share their compiled programs."""
     if isinstance(objective, SelfUpdating):
         return Trainer(objective, optax.identity(), mesh, platform=execution.platform)
-    boxed = (
-        jax.eval_shape(lambda: objective.init(jax.random.key(0)).params) if settings.name == "muon" else None
-    )
-    optimizer = make_optimizer(settings, model, execution.precision, boxed)
+    optimizer = make_optimizer(settings, model, execution.precision, boxed_variables(objective).params)
     return Trainer(objective, optimizer, mesh, settings.clip_norm, execution.platform)
