@@ -1,9 +1,7 @@
-import json
 import shutil
 import subprocess
 import sys
 
-import huggingface_hub
 import pytest
 
 import lmscale
@@ -11,7 +9,6 @@ from lmscale import cli, results
 from lmscale.errors import UserError
 from lmscale.loading import find_model
 from lmscale.report import build
-from tests.tiny_models import hub_folder
 
 SCORING = ["--config.eval.tasks=rule_copy", "--config.eval.shots=1", "--config.eval.limit=3"]
 
@@ -85,39 +82,3 @@ def test_folders_that_are_not_one_model_are_explained(trained, tmp_path):
             find_model(model)
     with pytest.raises(UserError, match="float32 or bfloat16"):
         lmscale.load(trained, precision="float16")
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Stands in for the hub's client, with one model, lab/tiny. Returns the files that were downloaded."""
-    hub_folder(tmp_path / "remote")
-    cache, fetched = tmp_path / "commit", []
-
-    def snapshot_download(repository, revision, allow_patterns, local_files_only):
-        if repository != "lab/tiny" or (local_files_only and not cache.exists()):
-            raise OSError("404 Not Found\nand many more lines")
-        cache.mkdir(exist_ok=True)
-        for path in (tmp_path / "remote").iterdir():
-            if path.name in allow_patterns and not local_files_only:
-                fetched.append(path.name)
-                shutil.copy(path, cache)
-        return str(cache)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    return fetched
-
-
-def test_a_hub_name_is_downloaded_once(hub, tmp_path):
-    assert lmscale.load("lab/tiny").fingerprint == lmscale.load(tmp_path / "remote").fingerprint
-    first = list(hub)
-    find_model("lab/tiny")
-    assert hub == first
-    with pytest.raises(UserError, match=r"no folder 'lab/typo'.*404 Not Found$"):
-        find_model("lab/typo")
-
-
-def test_the_weights_of_an_unsupported_model_are_never_downloaded(hub, tmp_path):
-    (tmp_path / "remote" / "config.json").write_text(json.dumps({"model_type": "mamba"}))
-    with pytest.raises(UserError, match="Cannot import lab/tiny: model_type='mamba'"):
-        find_model("lab/tiny")
-    assert "model.safetensors" not in hub

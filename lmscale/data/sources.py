@@ -7,6 +7,8 @@ import logging
 import math
 import os
 import re
+import urllib.parse
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +16,16 @@ from etils import epath
 
 from lmscale import files
 from lmscale.data import builtin
+from lmscale.data.downloads import DownloadError, Repository
 from lmscale.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 _HUB_SOURCE = re.compile(
-    r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<path>.*))?"
+    r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>refs/convert/\w+|refs/pr/\d+|[^/]+))?(?:/(?P<path>.*))?"
 )
-_NOT_DATA = re.compile(r"(README|LICENSE)(\.\w+)?|_SUCCESS|dataset_infos?\.json")
+_NOT_DATA = re.compile(r"\..*|.*~|(README|LICENSE)(\.\w+)?|_SUCCESS|dataset_infos?\.json")
 _HELD_OUT_WORDS = {"test", "valid", "validation", "val", "dev"}
 _REHASH_BELOW_BYTES = 16 * 2**20
 
@@ -57,57 +61,80 @@ def check(name: str, data_dir: str | None) -> None:
     if name.startswith("hf:"):
         _parse_hub_name(name)
     elif name.startswith("tfds:"):
-        _tfds_source(name, data_dir)
+        _open_tfds(name, data_dir)
+    elif name.startswith("gs://"):
+        _bucket_files(name)
     elif name != "builtin":
-        _list_files(name)
+        _local_files(name)
 
 
 def locate(name: str, data_dir: str | None) -> Source:
     if name == "builtin":
         return Source(name, files.fingerprint(builtin.documents()))
     if name.startswith("tfds:"):
-        return _tfds_source(name, data_dir)
-    paths = _download(name) if name.startswith("hf:") else _list_files(name)
-    return Source(name, [(path.suffixes, _file_identity(path)) for path in paths], tuple(paths))
+        dataset, shards = _open_tfds(name, data_dir)
+        return Source(name, list(map(_shard_identity, shards)), dataset=dataset)
+    if name.startswith("gs://"):
+        found = _bucket_files(name)
+    else:
+        paths = _download(name) if name.startswith("hf:") else _local_files(name)
+        found = {path: _file_identity(path) for path in paths}
+    return Source(name, [(path.suffixes, identity) for path, identity in found.items()], tuple(found))
 
 
-def _list_files(name: str) -> list[epath.Path]:
-    if files.is_remote(name) and not name.startswith("gs://"):
+def _local_files(name: str) -> list[epath.Path]:
+    if files.is_remote(name):
         raise UserError(f"Cannot read {name}: only gs:// and hf:// addresses are supported. Download it.")
+    root = epath.Path(name).expanduser()
     try:
-        return _matching_files(name)
-    except ImportError as error:
-        raise UserError(f"Reading {name} needs gcsfs: pip install 'lmscale[gcs]'.") from error
+        matches = [root] if root.exists() else map(epath.Path, glob.glob(os.fspath(root), recursive=True))
+        paths = {path for match in matches for path in _files_in(match)}
     except OSError as error:
         raise UserError(f"Cannot list {name}: {error}") from error
+    return _chosen(name, paths, root if root.is_dir() else None)
 
 
-def _matching_files(name: str) -> list[epath.Path]:
-    root = epath.Path(name).expanduser()
-    if root.is_dir():
-        paths = _without_held_out_splits(_folder_files(root), root)
-    elif root.exists():
-        paths = [root]
-    else:
-        if files.is_remote(root):
-            bucket, _, pattern = name.removeprefix("gs://").partition("/")
-            matches = list(epath.Path(f"gs://{bucket}").glob(pattern)) if glob.has_magic(pattern) else []
-        else:
-            matches = [epath.Path(match) for match in glob.glob(os.fspath(root), recursive=True)]
-        paths = [path for match in matches for path in (_folder_files(match) if match.is_dir() else [match])]
-    if not paths:
-        problem = "holds no data files" if root.exists() else "matches no file"
-        raise UserError(f"The source {name!r} {problem}. Give a file, a folder or a glob, or builtin.")
-    return sorted(set(paths), key=os.fspath)
+def _files_in(path: epath.Path) -> list[epath.Path]:
+    if not path.is_dir():
+        return [path]
+    return [file for entry in path.iterdir() if _is_data(entry.name) for file in _files_in(entry)]
 
 
-def _folder_files(folder: epath.Path) -> list[epath.Path]:
-    entries = [path for path in folder.iterdir() if _is_data(path.name)]
-    return [path for entry in entries for path in (_folder_files(entry) if entry.is_dir() else [entry])]
+def _bucket_files(name: str) -> dict[epath.Path, str]:
+    """Each with its identity. These come from a few listings: asking for each file would take minutes."""
+    try:
+        import fsspec
+
+        bucket, root = fsspec.filesystem("gcs"), name.removeprefix("gs://").rstrip("/")
+        matches = {root: bucket.info(root)} if bucket.exists(root) else bucket.glob(root, detail=True)
+        objects = {match: about for match, about in matches.items() if about["type"] == "file"}
+        for folder in matches.keys() - objects.keys():
+            for path, about in bucket.find(folder, detail=True).items():
+                if all(map(_is_data, path.removeprefix(f"{folder}/").split("/"))):
+                    objects[path] = about
+    except ImportError as error:
+        raise UserError(f"Reading {name} needs gcsfs: pip install 'lmscale[gcs]'.") from error
+    except Exception as error:  # gcsfs's errors, such as that for missing credentials, have no common base
+        raise UserError(f"Cannot list {name}: {error}") from error
+    # Google's console and gcsfuse mark a folder with an empty object whose name ends in a slash.
+    found = {epath.Path(f"gs://{path}"): about for path, about in objects.items() if not path.endswith("/")}
+    return {
+        path: _remote_identity(path, found[path]["size"], int(found[path]["mtime"].timestamp()))
+        for path in _chosen(name, found, epath.Path(name) if root in matches.keys() - objects else None)
+    }
 
 
 def _is_data(name: str) -> bool:
-    return not name.startswith(".") and not _NOT_DATA.fullmatch(name)
+    return not _NOT_DATA.fullmatch(name)
+
+
+def _chosen(name: str, paths: Collection[epath.Path], folder: epath.Path | None) -> list[epath.Path]:
+    """`folder` is the source, if that is no file or glob."""
+    if not paths:
+        problem = "holds no data files" if folder else "matches no file"
+        raise UserError(f"The source {name!r} {problem}. Give a file, a folder or a glob, or builtin.")
+    ordered = sorted(paths, key=os.fspath)
+    return _without_held_out_splits(ordered, folder) if folder else ordered
 
 
 def _without_held_out_splits(paths: list[epath.Path], root: epath.Path) -> list[epath.Path]:
@@ -129,17 +156,22 @@ def _report_left_out(folder: str, count: int, example: str) -> None:
     )
 
 
+def _remote_identity(path: epath.Path, size: int, changed: int) -> str:
+    """Hashing would download the corpus to every host."""
+    return files.fingerprint([os.fspath(path), size, changed])
+
+
 def _file_identity(path: epath.Path) -> str:
-    if files.is_remote(path):  # hashing would download the corpus to every host
+    if files.is_remote(path):
         remote = path.stat()
-        return files.fingerprint([os.fspath(path), remote.length, remote.mtime])
+        return _remote_identity(path, remote.length, remote.mtime)
     if not os.path.isfile(path):
         raise UserError(f"{path} is not a regular file. A corpus is read twice, so save it to a file first.")
     stat = os.stat(path)
     stamp = [os.path.realpath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
     remembered = files.cache_dir() / "digests" / files.fingerprint(stamp)
-    if remembered.exists():
-        return remembered.read_text()
+    if remembered.exists() and len(digest := remembered.read_text()) == 64:  # a power cut can leave it empty
+        return digest
     try:
         with open(path, "rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
@@ -157,39 +189,45 @@ def _parse_hub_name(name: str) -> re.Match[str]:
 
 
 def _download(name: str) -> list[epath.Path]:
-    import huggingface_hub
-
     match = _parse_hub_name(name)
-    pattern = (match["path"] or "").rstrip("/")
-    wanted = [pattern, pattern.replace("**/", ""), f"{pattern}/*"] if pattern else None
+    path, revision = (match["path"] or "").rstrip("/"), urllib.parse.unquote(match["revision"] or "")
+    # The client's * also matches a slash, so these are all the files that the glob can match, and perhaps more.
+    pattern = path.replace("**/", "*")
     try:
-        folder = huggingface_hub.snapshot_download(
-            match["repo"], repo_type="dataset", revision=match["revision"], allow_patterns=wanted
-        )
-    except Exception as error:  # the hub's client lets its HTTP library's own errors through
-        raise UserError(
-            f"Cannot download {name} ({type(error).__name__}). Check the name, the network and HF_TOKEN."
-        ) from error
+        repository = Repository(match["repo"], "dataset", revision or None)
+        folder = repository.download([pattern, f"{pattern}/*"] if path else ["*"])
+    except DownloadError as error:
+        raise UserError(f"Cannot download {name}: {error}") from error
     try:
-        return _list_files(os.path.join(folder, pattern))
+        return _local_files(os.path.join(folder, path))
     except UserError as error:
         raise UserError(f"{name} matches no data file in the repository {match['repo']}.") from error
 
 
-def _tfds_source(name: str, data_dir: str | None) -> Source:
+def _open_tfds(name: str, data_dir: str | None) -> tuple[Any, list[Any]]:
+    """The records, and the parts of files that hold them."""
     import tensorflow_datasets as tfds
 
     dataset_name, _, split = name.removeprefix("tfds:").partition("@")
-    split = split or "train"
+    split, folder = split or "train", data_dir and os.path.expanduser(data_dir)
     try:
-        builder = tfds.core.read_only_builder.builder_from_files(dataset_name, data_dir=data_dir)
-        dataset = builder.as_data_source(split=split)
+        builder = tfds.core.read_only_builder.builder_from_files(dataset_name, data_dir=folder)
+        return builder.as_data_source(split=split), builder.info.splits[split].file_instructions
     except (tfds.core.DatasetNotFoundError, ValueError, KeyError, NotImplementedError) as error:
         raise UserError(
             f"Cannot read the {split} split of tfds:{dataset_name} under {data_dir or 'the default folder'} "
             f"({str(error).splitlines()[0][:120]}). "
             "Prepare it with --file_format=array_record and set data.data_dir."
         ) from error
-    shards = builder.info.splits[split].file_instructions
-    identity = [(_file_identity(epath.Path(shard.filename)), shard.skip, shard.take) for shard in shards]
-    return Source(name, identity, dataset=dataset)
+
+
+def _shard_identity(shard: Any) -> tuple[str, int, int]:
+    """TFDS trusts its own count of a file's records, and would fail only on reaching those that are lost."""
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    if ".array_record" in os.path.basename(shard.filename):
+        reader = ArrayRecordReader(shard.filename)
+        if not reader.ok() or reader.num_records() != shard.examples_in_shard:
+            raise UserError(f"{shard.filename} is damaged or missing. Copy or prepare it again.")
+        reader.close()
+    return _file_identity(epath.Path(shard.filename)), shard.skip, shard.take

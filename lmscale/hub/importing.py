@@ -88,7 +88,7 @@ def _open_tensors(paths: Sequence[epath.Path]) -> Iterator[dict[str, Stored]]:
     with contextlib.ExitStack() as stack:
         for path in paths:
             local = os.fspath(path)
-            if "://" in local:  # safetensors maps its file into memory
+            if files.is_remote(path):  # safetensors maps its file into memory
                 local = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), path.name)
                 path.copy(local)
             try:

@@ -1,13 +1,7 @@
 import csv
 import gzip
-import hashlib
-import http.server
 import json
-import os
-import subprocess
 import sys
-import threading
-import urllib.parse
 
 import numpy as np
 import pyarrow
@@ -16,6 +10,7 @@ import pytest
 
 from lmscale.data.corpus import CleaningSettings, DataSettings, check_source
 from lmscale.errors import UserError
+from tests.hub_server import hub  # noqa: F401
 
 
 def write(path, texts):
@@ -153,7 +148,7 @@ def test_bad_settings_fail_before_any_reading(tmp_path, monkeypatch, settings, m
         check_source(DataSettings(**settings))
 
 
-def test_a_prepared_tfds_data_set(all_texts, texts, tmp_path):
+def test_a_prepared_tfds_data_set(all_texts, texts, tmp_path, monkeypatch):
     import tensorflow_datasets as tfds
 
     class Posts(tfds.core.GeneratorBasedBuilder, skip_registration=True):
@@ -182,6 +177,12 @@ def test_a_prepared_tfds_data_set(all_texts, texts, tmp_path):
     for name in "tfds:post", "tfds:posts@dev", "tfds:", "tfds:posts@train[x]":
         with pytest.raises(UserError, match="array_record"):
             check_source(DataSettings(name, **where))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    check_source(DataSettings("tfds:posts", data_dir="~"))
+    (shard,) = tmp_path.glob("posts/1.0.0/posts-test.*")
+    shard.write_bytes(shard.read_bytes()[:-70_000])
+    with pytest.raises(UserError, match=r"posts-test.* is damaged"):
+        all_texts("tfds:posts@test", **where)
     info = tmp_path / "posts/1.0.0/dataset_info.json"
     info.write_text(info.read_text().replace("array_record", "tfrecord"))
     with pytest.raises(UserError, match="array_record"):
@@ -189,69 +190,27 @@ def test_a_prepared_tfds_data_set(all_texts, texts, tmp_path):
     assert "tensorflow" not in sys.modules
 
 
-@pytest.fixture
-def hub(tmp_path, texts):
-    """A loopback server that answers as the hub does for the data set owner/posts."""
-    commit, root = "a" * 40, tmp_path / "repository"
-    for name, count in ("data/train-0.parquet", 30), ("data/test-0.parquet", 21), ("more/a.jsonl.gz", 25):
-        write(root / name, texts(count, name))
-    content = {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*.*")}
-    tree = [
-        {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-        for name, data in content.items()
-    ]
-    pages = {f"/datasets/owner/posts/resolve/{commit}/{name}": data for name, data in content.items()}
-    api = "/api/datasets/owner/posts"
-    pages[f"{api}/revision/main"] = json.dumps({"id": "owner/posts", "sha": commit}).encode()
-    pages[f"{api}/tree/{commit}"] = json.dumps(tree).encode()
+def test_hub_data_sets_online_then_offline(hub, all_texts, texts, tmp_path):  # noqa: F811
+    sizes = {"data/train-0.parquet": 30, "data/test-0.parquet": 21, "more/deep/a.jsonl.gz": 25}
+    for name, count in sizes.items():
+        write(tmp_path / name, texts(count, name))
+    content = {name: (tmp_path / name).read_bytes() for name in sizes}
+    for revision in "main", "refs/convert/parquet":
+        hub.publish("datasets/owner/posts", content, revision)
 
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            page = pages.get(urllib.parse.unquote(self.path.partition("?")[0]), b"")
-            self.send_response(200 if page else 404)
-            self.send_header("Content-Length", str(len(page)))
-            self.send_header("ETag", hashlib.sha1(page).hexdigest())
-            self.send_header("X-Repo-Commit", commit)
-            self.end_headers()
-            return page
+    def count(source):
+        return len(all_texts(f"hf://datasets/owner/{source}"))
 
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
-COUNT_DOCUMENTS = """
-import sys
-from lmscale.data.corpus import DataSettings, UserError, prepare_corpus
-for source in sys.argv[1:]:
-    try:
-        corpus = prepare_corpus(DataSettings("hf://datasets/owner/" + source, tokenizer="bytes"))
-        print(sum(len(stream.offsets) - 1 for stream in corpus.train + corpus.validation))
-    except UserError as error:
-        print(error)
-"""
-
-
-def test_hub_data_sets_online_then_offline(hub, tmp_path, pytestconfig):
-    def run(*sources, **variables):
-        # In a process of its own, because the hub's client reads its address when it is imported.
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        environment |= {"HF_ENDPOINT": hub, "HF_HOME": str(tmp_path / "hf"), "no_proxy": "127.0.0.1"}
-        command = [sys.executable, "-c", COUNT_DOCUMENTS, *sources]
-        output = subprocess.check_output(command, env=environment | variables, cwd=pytestconfig.rootpath)
-        return output.decode().splitlines()
-
-    *counts, no_file, no_repository = run(
-        "posts/data", "posts@main/data/test-0.parquet", "posts/**/*.parquet", "posts/none", "other"
-    )
-    assert counts == ["30", "21", "51"]
-    assert "matches no data file" in no_file
-    assert "Cannot download hf://datasets/owner/other" in no_repository
-    cached, partly_cached = run("posts/data", "posts", HF_HUB_OFFLINE="1")
-    assert cached == "30"
-    assert "Cannot download" in partly_cached
-    assert run("posts") == ["55"]
+    assert [count("posts/data"), count("posts/**/*.parquet")] == [30, 51]
+    for revision in "main", "refs/convert/parquet", "refs%2Fconvert%2Fparquet":
+        assert count(f"posts@{revision}/data/test-0.parquet") == 21
+    with pytest.raises(UserError, match="matches no data file"):
+        count("posts/none")
+    with pytest.raises(UserError, match="Cannot download hf://datasets/owner/other: the hub has no such"):
+        count("other")
+    hub.set_offline(True)
+    assert count("posts/data") == 30
+    with pytest.raises(UserError, match="HF_HUB_OFFLINE is set"):
+        count("posts")
+    hub.set_offline(False)
+    assert [count("posts/**/more/**/*.gz"), count("posts")] == [25, 55]

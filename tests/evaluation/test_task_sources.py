@@ -1,13 +1,6 @@
 import gzip
-import hashlib
-import http.server
 import io
 import json
-import os
-import subprocess
-import sys
-import threading
-import urllib.parse
 
 import pyarrow
 import pyarrow.parquet
@@ -15,8 +8,7 @@ import pytest
 
 from lmscale.errors import UserError
 from tests.evaluation.fakes import suite_of, write_jsonl
-
-COMMIT = "b" * 40
+from tests.hub_server import hub  # noqa: F401
 
 
 def parquet(questions):
@@ -29,21 +21,7 @@ def parquet(questions):
     return buffer.getvalue()
 
 
-def repository(name, revision, content):
-    tree = [
-        {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-        for path, data in content.items()
-    ]
-    return {
-        f"/api/datasets/{name}/revision/{revision}": json.dumps({"id": name, "sha": COMMIT}).encode(),
-        f"/api/datasets/{name}/tree/{COMMIT}": json.dumps(tree).encode(),
-        **{f"/datasets/{name}/resolve/{COMMIT}/{path}": data for path, data in content.items()},
-    }
-
-
-@pytest.fixture
-def hub():
-    """A loopback server that answers as the hub does. One listed file of ARC-Challenge is missing."""
+def test_data_is_downloaded_on_first_use_and_half_a_split_is_never_scored(hub):  # noqa: F811
     arc = {
         "ARC-Easy/test/0000.parquet": parquet(["one", "two"]),
         "ARC-Easy/test/0001.parquet": parquet(["three"]),
@@ -53,71 +31,23 @@ def hub():
         "ARC-Challenge/test/0001.parquet": parquet(["harder"]),
     }
     sums = {"data/two_digit_addition.jsonl": rb'{"context": "\n\nQ: 1 plus 1?\n\nA:", "completion": " 2"}'}
-    pages = repository("allenai/ai2_arc", "refs/convert/parquet", arc) | repository(
-        "EleutherAI/arithmetic", "main", sums
-    )
-    del pages[f"/datasets/allenai/ai2_arc/resolve/{COMMIT}/ARC-Challenge/test/0001.parquet"]
-    asked = []
+    hub.publish("datasets/allenai/ai2_arc", arc, "refs/convert/parquet")
+    hub.publish("datasets/EleutherAI/arithmetic", sums)
+    hub.cut["ARC-Challenge/test/0001.parquet"] = 99
 
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            asked.append(urllib.parse.unquote(self.path.partition("?")[0]))
-            page = pages.get(urllib.parse.unquote(self.path.partition("?")[0]), b"")
-            self.send_response(200 if page else 404)
-            headers = {
-                "Content-Length": len(page),
-                "ETag": hashlib.sha1(page).hexdigest(),
-                "X-Repo-Commit": COMMIT,
-            }
-            for name, value in headers.items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            return page
+    def requests(name, shots=0):
+        return suite_of(name, shots=(shots,), protocol="harness").requests(name, shots)
 
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", asked
-        server.shutdown()
-
-
-PRINT_REQUESTS = """
-import json
-from tests.evaluation.fakes import suite_of
-for name, shots in ("arc_easy", 1), ("arithmetic_2da", 0), ("arc_challenge", 0), ("piqa", 0):
-    try:
-        print(json.dumps(suite_of(name, shots=(shots,), protocol="harness").requests(name, shots)))
-    except ValueError as error:
-        print(json.dumps(f"{type(error).__name__}: {error}"))
-"""
-
-
-def test_data_is_downloaded_on_first_use_and_half_a_split_is_never_scored(hub, tmp_path, pytestconfig):
-    address, asked = hub
-
-    def run(**variables):
-        # The hub's client reads its address when it is imported.
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        environment |= {
-            "HF_ENDPOINT": address,
-            "HF_HOME": str(tmp_path),
-            "no_proxy": "127.0.0.1",
-            **variables,
-        }
-        command = [sys.executable, "-c", PRINT_REQUESTS]
-        output = subprocess.check_output(command, env=environment, cwd=pytestconfig.rootpath)
-        return list(map(json.loads, output.splitlines()))
-
-    for easy, sums, half, absent in run(), run(HF_HUB_OFFLINE="1"):
+    for offline in False, True:
+        hub.set_offline(offline)
         prompts = [f"Question: shown\nAnswer: y\n\nQuestion: {q}\nAnswer:" for q in ("one", "two", "three")]
-        assert easy == [[prompt, choice] for prompt in prompts for choice in (" x", " y")]
-        assert sums == [["Question: 1 plus 1?\nAnswer:", " 2"]]
-        assert half.startswith("UserError: Cannot download the task data allenai/ai2_arc")
-        assert absent.startswith("UserError: Cannot download the task data baber/piqa")
-        assert "eval.data_dir" in absent
-    assert not any("validation" in path for path in asked)
+        assert requests("arc_easy", 1) == [(prompt, choice) for prompt in prompts for choice in (" x", " y")]
+        assert requests("arithmetic_2da") == [("Question: 1 plus 1?\nAnswer:", " 2")]
+        with pytest.raises(UserError, match="Cannot download the task data allenai/ai2_arc"):
+            requests("arc_challenge")
+        with pytest.raises(UserError, match=r"Cannot download the task data baber/piqa.*eval\.data_dir"):
+            requests("piqa")
+    assert not any("validation" in name for name in hub.sent)
 
 
 def lambada(folder, name, *texts):

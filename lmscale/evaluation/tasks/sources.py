@@ -9,6 +9,7 @@ from typing import Any
 
 from etils import epath
 
+from lmscale.data.downloads import DownloadError, Repository
 from lmscale.data.reading import read_lines
 from lmscale.data.tables import read_rows
 from lmscale.errors import UserError
@@ -61,23 +62,17 @@ class Hub:
     config: str = "*"  # the data set has only one
 
     def rows(self, split: str) -> Rows:
-        import huggingface_hub
-
         whole_file = split.endswith(".jsonl")
         pattern = split if whole_file else f"{self.config}/{split}/*.parquet"
         try:
-            folder = huggingface_hub.snapshot_download(
-                self.repo,
-                repo_type="dataset",
-                revision=None if whole_file else PARQUET_BRANCH,
-                allow_patterns=pattern,
+            folder = Repository(self.repo, "dataset", None if whole_file else PARQUET_BRANCH).download(
+                [pattern]
             )
-        except Exception as error:  # its own errors and its HTTP library's have no common base
+        except DownloadError as error:
             raise UserError(
-                f"Cannot download the task data {self.repo} ({type(error).__name__}). "
-                f"Check the network, or {_USE_COPIES}."
+                f"Cannot download the task data {self.repo}: {error} Or {_USE_COPIES}."
             ) from error
-        paths = sorted(epath.Path(folder).glob(pattern))
+        paths = sorted(folder.glob(pattern))
         if len({path.parent for path in paths}) != 1:
             raise UserError(f"Found no single split {pattern} in {self.repo}: {_USE_COPIES}.")
         return records(*paths)
