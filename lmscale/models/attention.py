@@ -56,20 +56,24 @@ def flash_obstacle(
     isolated: bool = False,
     dropout_rate: float = 0,
     relative: bool = False,
+    masked: bool = False,
 ) -> str | None:
     """Why self-attention of this kind cannot use the platform's flash kernel; None if it can."""
     if execution.platform == "cpu":
         return "there is no flash kernel for the CPU"
     if relative:
         return "model.positions is relative"
+    if masked:
+        return "its rows need a mask of their own"
     if dropout_rate:
         return "model.attention_dropout is set"
     if execution.platform != "gpu":
         return f"splash needs a length that is a multiple of 128, not {length}" if length % 128 else None
     if execution.precision != "bfloat16":
         return "cuDNN attention needs bfloat16"
-    if head_dim % 8 or head_dim > (widest := 256 if execution.hopper else 128):
-        return f"cuDNN attention needs heads of at most {widest} and a multiple of 8, not {head_dim}"
+    # JAX lets 256 through from Hopper on, but cuDNN has that gradient for Hopper alone.
+    if head_dim % 8 or head_dim > 128:
+        return f"cuDNN attention needs heads of at most 128 and a multiple of 8, not {head_dim}"
     if isolated and not execution.hopper:
         return "cuDNN isolates documents only on Hopper and later GPUs"
     return None
@@ -88,17 +92,27 @@ def attend(
     _, length, _, head_dim = query.shape
     dropout_rate = 0 if dropout_key is None else dropout_rate
     isolated = visibility.segments is not None
-    if (
+    masked = (
         visibility.mask is not None
-        or visibility.relative is not None
-        or key.shape[1] != length
         or visibility.key_segments is not None
-        or (visibility.window and not visibility.causal)
-        or flash_obstacle(execution, length, head_dim, isolated=isolated, dropout_rate=dropout_rate)
+        or key.shape[1] != length
+        or bool(visibility.window and not visibility.causal)
+    )
+    relative = visibility.relative is not None
+    # cuDNN sets memory aside for every segment that a row may have: without a bound, more than XLA needs.
+    unbounded = execution.platform == "gpu" and isolated and not execution.most_segments
+    if unbounded or flash_obstacle(
+        execution,
+        length,
+        head_dim,
+        isolated=isolated,
+        dropout_rate=dropout_rate,
+        relative=relative,
+        masked=masked,
     ):
         return xla_attention(query, key, value, visibility, dropout_rate, dropout_key)
     if execution.platform == "gpu":
-        kernel = functools.partial(flash.cudnn, most_segments=execution.most_segments)
+        kernel = functools.partial(flash.cudnn, most_segments=execution.most_segments or 1)
     else:
         kernel = functools.partial(flash.splash, interpret=execution.platform == "tpu-interpreter")
     window = visibility.window if visibility.window and visibility.window < length else None

@@ -59,7 +59,7 @@ def cudnn(
     segments: Array | None,
     causal: bool,
     window: int | None,
-    most_segments: int | None,
+    most_segments: int,
 ) -> Array:
     if segments is None:
         return jax.nn.dot_product_attention(
@@ -76,8 +76,8 @@ def cudnn(
 
     # JAX scales the keys' offsets by the number of query heads, and takes a single segment for the plain layout.
     key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], axis=2) for x in (key, value))
-    lengths, offsets = packed_layout(segments, max(2, most_segments or query.shape[1]))
-    return fused.dot_product_attention(
+    lengths, offsets = packed_layout(segments, max(2, most_segments))
+    mixed = fused.dot_product_attention(
         query,
         key,
         value,
@@ -88,6 +88,9 @@ def cudnn(
         mask_type=fused.MaskType.PADDING_CAUSAL if causal else fused.MaskType.PADDING,
         sliding_window_length=window,
     )
+    # cuDNN leaves tokens beyond the last segment unwritten. A bound that is too low must not pass for numbers.
+    covered = jnp.maximum(lengths, 0).sum(1) == query.shape[1]
+    return jnp.where(covered[:, None, None, None], mixed, jnp.nan)
 
 
 def packed_layout(segments: Int[Array, "batch length"], most_segments: int) -> tuple[Array, Array]:

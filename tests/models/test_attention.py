@@ -2,11 +2,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo as fused
 
 from lmscale.models import flash
 from lmscale.models.attention import Visibility, attend, flash_obstacle, xla_attention
 from lmscale.models.product import product
 from lmscale.models.settings import Execution
+from lmscale.parallel.mesh import MeshShape, build_mesh
 from tests.trainers import assert_trees_close
 
 CASES = {"causal": (None, False), "banded": (40, False), "isolated": (None, True), "both": (40, True)}
@@ -75,13 +77,31 @@ def test_cudnn_equals_plain_attention(case):
 
 
 def test_jax_reads_the_packed_layout_as_each_documents_span():
-    from jax._src.cudnn.fused_attention_stablehlo import _fix_seqlen_offsets
-
     lengths, offsets = flash.packed_layout(jnp.array([[1, 1, 1, 1, 1, 1], [1, 1, 2, 3, 3, 3]]), 3)
     heads = jnp.zeros((2, 6, 1, 1))
-    lengths, _, starts, _ = _fix_seqlen_offsets(lengths, lengths, offsets, offsets, heads, heads)
+    lengths, _, starts, _ = fused._fix_seqlen_offsets(lengths, lengths, offsets, offsets, heads, heads)
     assert lengths.ravel().tolist() == [6, 2, 1, 3, 0, 0]
     assert starts.ravel().tolist() == [0, 6, 8, 9, 12, 12, 12, 12]
+
+
+@pytest.mark.parametrize(("isolated", "most", "calls"), [(False, None, 2), (True, 32, 2), (True, None, 0)])
+def test_jax_lowers_the_cudnn_calls_for_a_mesh_without_a_gpu(monkeypatch, isolated, most, calls):
+    monkeypatch.setattr(fused, "check_cudnn_version", lambda: 91200)
+    monkeypatch.setattr(fused, "check_compute_capability", lambda _: True)
+    arrays, segments = inputs(64, kv_heads=1, dtype=jnp.bfloat16)
+    visibility = Visibility(window=40, segments=segments if isolated else None)
+    execution = Execution("gpu", "bfloat16", most_segments=most)
+    gradient = jax.jit(jax.grad(lambda *x: attend(*x, visibility, execution).sum()))
+    with jax.set_mesh(build_mesh(MeshShape(2, 1, 1), jax.devices("cpu")[:2])):
+        program = gradient.trace(*map(np.asarray, arrays)).lower(lowering_platforms=("cuda",)).as_text()
+    assert program.count("__cudnn$fmha") == calls
+
+
+def test_a_row_with_more_segments_than_promised_gives_no_numbers(monkeypatch):
+    monkeypatch.setattr(fused, "dot_product_attention", lambda query, *_, **__: query)
+    ones, segments = jnp.ones((2, 4, 1, 8)), jnp.array([[1, 1, 2, 2], [1, 2, 3, 3]])
+    mixed = jax.jit(lambda: flash.cudnn(ones, ones, ones, segments, True, None, most_segments=2))()
+    assert np.isnan(mixed).all((1, 2, 3)).tolist() == [False, True]
 
 
 def test_a_missed_kernel_has_a_reason():
@@ -90,6 +110,7 @@ def test_a_missed_kernel_has_a_reason():
     assert "bfloat16" in flash_obstacle(Execution("gpu"), 1024, 64)
     assert "attention_dropout" in flash_obstacle(gpu, 1024, 64, dropout_rate=0.1)
     assert "Hopper" in flash_obstacle(Execution("gpu", "bfloat16", hopper=False), 1024, 64, isolated=True)
+    assert "at most 128" in flash_obstacle(gpu, 1024, 256)
     assert "128" in flash_obstacle(Execution("tpu"), 96, 64)
 
 
