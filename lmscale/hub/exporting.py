@@ -77,7 +77,7 @@ def export_model(
         yield from small.items()
 
     if not _holds(folder, stamp, [*shards, *small]):
-        _write_new(folder, contents())
+        _write_new(folder, stamp, contents())
     return found
 
 
@@ -116,15 +116,34 @@ def _holds(folder: epath.Path, stamp: str, names: list[str]) -> bool:
     return isinstance(config, dict) and config.get(STAMP) == stamp
 
 
-def _write_new(folder: epath.Path, contents: Iterator[tuple[str, str | bytes]]) -> None:
-    if folder.exists() and (not folder.is_dir() or any(True for _ in folder.iterdir())):
-        raise UserError(f"{folder} is not an empty folder, and export overwrites nothing. Choose a new one.")
+def _write_new(folder: epath.Path, stamp: str, contents: Iterator[tuple[str, str | bytes]]) -> None:
+    """A claim lies in the folder meanwhile. It keeps other exports out, and lets this one go on after a kill."""
+    claim = folder / f".unfinished-{stamp}"
+
+    def require_empty() -> None:
+        # A bucket may list the object that marks the folder itself.
+        held = (
+            [path for path in folder.iterdir() if path != claim and path.exists()] if folder.is_dir() else []
+        )
+        if held or (folder.exists() and not folder.is_dir()):
+            raise UserError(
+                f"{folder} is not an empty folder, and export overwrites nothing. Choose a new one."
+            )
+
+    if not (resumed := claim.exists()):
+        require_empty()
+        files.write_atomically(claim, "")
     written = []
     try:
+        if not resumed:
+            require_empty()  # again, since another export may have claimed it at the same moment
+        for remnant in folder.glob(files.PARTIAL):
+            remnant.unlink()
         for name, content in contents:
             written.append(folder / name)
             files.write_atomically(folder / name, content)
     except BaseException:
-        for path in written:
+        for path in written if resumed else [*written, claim]:
             path.unlink(missing_ok=True)
         raise
+    claim.unlink(missing_ok=True)

@@ -30,14 +30,15 @@ class Settings:
 
 def run(request: Request) -> None:
     settings = request.settings(Settings)
-    hosts.from_primary(lambda: _export(request, settings))
-
-
-def _export(request: Request, settings: Settings) -> None:
     source = find_model(settings.model)
     if source.both_orders:
         raise UserError(f"Cannot export {settings.model}: no class of transformers has both_orders=True.")
-    weights = source.read_weights(None)
+    hosts.doing("reading the weights", may_take_long=True)
+    weights = source.read_weights(None)  # on every host, since Orbax waits for them all
+    hosts.from_primary(lambda: _export(request, settings, source, weights))
+
+
+def _export(request: Request, settings: Settings, source: Source, weights: Weights) -> None:
     forms = forms_of(source, weights)
     if forms and settings.start_token is not None:
         raise UserError(

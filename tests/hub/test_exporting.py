@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -153,3 +154,24 @@ def test_a_full_disk_leaves_no_part_behind(folder, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         export_model(random_weights(), ByteTokenizer(), folder)
     assert not list(folder.iterdir())
+
+
+def test_an_export_that_was_killed_is_finished_by_the_same_command_and_no_other(
+    folder, tmp_path, monkeypatch
+):
+    write, killed = files.write_atomically, tmp_path / "killed"
+
+    def keep_what_a_kill_leaves(path, content):
+        if path.name == "config.json":
+            shutil.copytree(folder, killed)
+            (killed / ".config.json.1.partial").write_text("{")
+        write(path, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "write_atomically", keep_what_a_kill_leaves)
+        export_model(random_weights(), ByteTokenizer(), folder)
+    with pytest.raises(UserError, match="overwrites nothing"):
+        export_model(random_weights(), ByteTokenizer(), epath.Path(killed), start_token=True)
+    export_model(random_weights(), ByteTokenizer(), epath.Path(killed))
+    whole, finished = ({path.name: path.read_bytes() for path in own.iterdir()} for own in (folder, killed))
+    assert finished == whole
