@@ -9,8 +9,11 @@ from lmscale.jobs.configuring.config_file import ConfigFile
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.configuring.sweep import expand
 from lmscale.jobs.running.course import TrainingJob
-from lmscale.launch.launcher import LaunchJob, launch
+from lmscale.launch import bundle
+from lmscale.launch.job import LaunchJob
+from lmscale.launch.launcher import launch
 from lmscale.launch.settings import LaunchSettings
+from lmscale.parallel.cluster import ClusterSettings
 from lmscale.parallel.hardware import parse_target
 
 
@@ -21,6 +24,7 @@ def start(
     kind: Literal["tpu", "slurm"],
     target: str | None,
     settings: LaunchSettings,
+    cluster: ClusterSettings = ClusterSettings(),  # noqa: B008
 ) -> int:
     managing = settings.status or settings.stop
     if target is None and not managing:
@@ -28,9 +32,14 @@ def start(
             f"--launch={kind} needs --target, such as --target={'v5e-16' if kind == 'tpu' else 'h100-8'}."
         )
     hardware = parse_target(target or ("v5e-1" if kind == "tpu" else "h100-1"))
-    arguments = [f"--config.{name}={value}" for name, value in request.overrides.items()] + [
-        "--profile"
-    ] * request.profile
+    if cluster.declared:
+        raise UserError(
+            "--launch tells the hosts how to find each other: leave out --cluster and --coordinator."
+        )
+    arguments = [f"--config.{name}={value}" for name, value in request.overrides.items()]
+    arguments += ["--profile"] * request.profile
+    if cluster.stall_timeout != ClusterSettings.stall_timeout:
+        arguments.append(f"--stall_timeout={cluster.stall_timeout}")
     job = LaunchJob(hardware, str(request.workdir), config.path, config.argument, tuple(arguments), (), ())
     if managing:
         return launch(kind, job, settings)
@@ -39,6 +48,9 @@ def start(
             "--only cannot go with --launch, which deals the runs out itself: narrow the sweep instead."
         )
     points = expand(request, training.settings, training.defaults)
+    inputs = dict.fromkeys(path for point in points for path in training.local_inputs(point.settings))
+    job = dataclasses.replace(job, local_inputs=tuple(inputs))
+    bundle.require_inputs(job)
     plans = {point.name: training.plan(point.settings, plan.machine_of(hardware)) for point in points}
     plan.require_fits(plans)
     plan.print_plans(points, plans, estimates=True)
@@ -51,5 +63,4 @@ def start(
         (tuple(p.name for p in group), sum(tokens[p.name] * plans[p.name].flops_per_token for p in group))
         for group in plan.trunks(points, plans)
     )
-    inputs = tuple(dict.fromkeys(path for point in points for path in training.local_inputs(point.settings)))
-    return launch(kind, dataclasses.replace(job, groups=groups, local_inputs=inputs), settings)
+    return launch(kind, dataclasses.replace(job, groups=groups), settings)

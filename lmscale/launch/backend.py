@@ -10,7 +10,7 @@ import pathlib
 import re
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from lmscale.errors import UserError
@@ -100,16 +100,25 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def write(self, name: str, text: str) -> None: ...
 
+    def run(self, command: Sequence[str], cwd: pathlib.Path | None = None) -> str:
+        return run_tool(command, cwd)
+
     def request_stop(self, attempt: str, resource: Resource | None) -> None:
         self.write(f"{attempt}/stop", "stop\n")
 
 
-def run_tool(command: Sequence[str], cwd: pathlib.Path | None = None, timeout: float | None = 300) -> str:
+def run_tool(
+    command: Sequence[str],
+    cwd: pathlib.Path | None = None,
+    timeout: float | None = 300,
+    environment: Mapping[str, str] | None = None,
+) -> str:
     """Runs out of Ctrl-C's reach: a request cut off half-way may or may not have created something."""
     try:
         done = subprocess.run(
             command,
             cwd=cwd,
+            env=environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",

@@ -48,6 +48,15 @@ def digest(files: Files) -> str:
     return fingerprint({name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in files.items()})
 
 
+def require_inputs(job: LaunchJob) -> None:
+    """A cluster would say so only after the queue and the installation, and be paid for both."""
+    for value in job.local_inputs:
+        if next(_input_files(os.path.expanduser(value)), None) is None:
+            raise UserError(
+                f"{value} matches no file on this machine, so the cluster would not find it either."
+            )
+
+
 def with_inputs(job: LaunchJob) -> tuple[LaunchJob, Files]:
     """The files for the remote working folder, and the job with its paths pointing at them."""
     files: Files = {}
@@ -149,10 +158,10 @@ def _below_root(path: str | pathlib.Path) -> str:
 
 
 def _renamed(job: LaunchJob, old: str, new: str) -> LaunchJob:
-    """Replaces a path where it is a flag's whole value, or one item of a list or a mixture."""
+    """Replaces a path where it is a flag's whole value, one item of a list or a mixture, or a function's file."""
 
     def rename(text: str) -> str:
-        return re.sub(rf"(?<![^=,: ]){re.escape(old)}(?= *,| *\Z)", lambda _: new, text)
+        return re.sub(rf"(?<![^=,: ]){re.escape(old)}(?= *,| *\Z|:\w+(,|\Z))", lambda _: new, text)
 
     argument = job.config_argument and rename(job.config_argument)
     return dataclasses.replace(job, arguments=tuple(map(rename, job.arguments)), config_argument=argument)

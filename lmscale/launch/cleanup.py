@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Iterator
 
 from lmscale.launch import reports
-from lmscale.launch.backend import Backend, Resource, ToolError, run_tool
+from lmscale.launch.backend import Backend, Resource, ToolError
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ def delete(backend: Backend, attempts: dict[int, str], interrupts: Interrupts) -
         for resource in resources.values():
             try:
                 if not resource.winding_down:
-                    run_tool(backend.delete_command(resource.id))
+                    backend.run(backend.delete_command(resource.id))
             except ToolError as error:
                 note(error)
     report_left(backend, left)

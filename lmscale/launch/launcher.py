@@ -16,8 +16,6 @@ from lmscale.launch.slurm import Slurm
 from lmscale.launch.supervisor import Record, Supervisor
 from lmscale.launch.tpu import Tpu
 
-__all__ = ["LaunchJob", "launch"]
-
 log = logging.getLogger(__name__)
 
 

@@ -3,11 +3,13 @@
 import dataclasses
 import os
 import pathlib
+import re
 import shlex
 import sys
+from collections.abc import Sequence
 
 from lmscale.errors import UserError
-from lmscale.files import cache_dir, fingerprint, write_atomically
+from lmscale.files import cache_dir, fingerprint, is_remote, write_atomically
 from lmscale.launch import bundle
 from lmscale.launch.backend import FOLDER, Backend, Resource, here_document, run_tool, shell_script
 from lmscale.launch.job import LaunchJob
@@ -17,6 +19,10 @@ _MARK = "lmscale-attempt="
 _NOTICE_SECONDS = 180  # before the time limit, to save
 _NODE_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 _LIST = ["squeue", "--me", "--all", "--noheader", "--format=%i|%j|%k|%T|%r"]
+# A user's defaults that would hide a job from squeue or scancel, or have sbatch wait, repeat it or split its log.
+_UPSETTING = re.compile(r"SQUEUE_.*|SCANCEL_.*|SBATCH_(WAIT|ARRAY_INX|ERROR)")
+# Inside an allocation, these describe that job. The new one would inherit them, and srun would obey them.
+_OF_THE_ALLOCATION = re.compile(r"SLURM_(?!CONF|CLUSTERS|JWT).*|SRUN_.*")
 
 
 class Slurm(Backend):
@@ -30,7 +36,7 @@ class Slurm(Backend):
         self._nodes, spare = divmod(job.target.devices, self._gpus_per_node)
         if spare:
             raise UserError(f"{job.target.name} does not fill nodes of --gpus_per_node={self._gpus_per_node}")
-        if "://" in job.workdir:
+        if is_remote(job.workdir):
             job = dataclasses.replace(job, workdir=job.workdir.rstrip("/"))
             self._folder = pathlib.Path(cache_dir(), "launch", fingerprint(job.workdir)).resolve()
         else:
@@ -38,9 +44,8 @@ class Slurm(Backend):
             self._folder = pathlib.Path(job.workdir, FOLDER)
         super().__init__(job, settings)
         self.folder = str(self._folder)
-        if (
-            ":" in self.folder or "\\" in self.folder
-        ):  # PYTHONPATH cannot hold the one, nor sbatch --output the other
+        # PYTHONPATH cannot hold the one, nor sbatch --output the other.
+        if ":" in self.folder or "\\" in self.folder:
             raise UserError(f"{self._folder.parent} has a colon or a backslash: use another --workdir")
 
     def connect(self) -> None:
@@ -75,11 +80,11 @@ class Slurm(Backend):
 
     def create(self, index: int, attempt: str, digest: str) -> None:
         self.write(f"{attempt}/job.sh", self._script(index, attempt, digest))
-        run_tool(self._submit_command(index, attempt), cwd=self._folder / attempt)
+        self.run(self._submit_command(index, attempt), cwd=self._folder / attempt)
 
     def resources(self) -> dict[int, Resource]:
         found = {}
-        for fields in (line.strip().split("|") for line in run_tool(_LIST).splitlines()):
+        for fields in (line.strip().split("|") for line in self.run(_LIST).splitlines()):
             if len(fields) == 5 and (index := self.index(fields[1])) is not None:
                 number, _, comment, state, reason = fields
                 found[index] = Resource(
@@ -90,10 +95,17 @@ class Slurm(Backend):
                 )
         return found
 
+    def run(self, command: Sequence[str], cwd: pathlib.Path | None = None) -> str:
+        dropped = [_UPSETTING, *[_OF_THE_ALLOCATION] * ("SLURM_JOB_ID" in os.environ)]
+        kept = {
+            name: x for name, x in os.environ.items() if not any(each.fullmatch(name) for each in dropped)
+        }
+        return run_tool(command, cwd, environment=kept)
+
     def request_stop(self, attempt: str, resource: Resource | None) -> None:
         super().request_stop(attempt, resource)
         if resource and resource.phase == "running":
-            run_tool(["scancel", "--signal=TERM", resource.id])  # a plain scancel allows some 30 s to save
+            self.run(["scancel", "--signal=TERM", resource.id])  # a plain scancel allows some 30 s to save
 
     def delete_command(self, resource_id: str) -> list[str]:
         return ["scancel", resource_id]
@@ -113,7 +125,9 @@ class Slurm(Backend):
 
     def _check_shared(self) -> None:
         for path in (self.folder, *self.job.local_inputs):
-            private = any(pathlib.Path(path).resolve().is_relative_to(folder) for folder in _NODE_FOLDERS)
+            private = any(
+                pathlib.Path(path).expanduser().resolve().is_relative_to(folder) for folder in _NODE_FOLDERS
+            )
             if private and not self.settings.shared_tmp:
                 raise UserError(
                     f"{path.removesuffix('/' + FOLDER)} is on one node's own disk, where other nodes cannot "

@@ -168,7 +168,13 @@ class Tpu(Backend):
 
     @functools.cached_property
     def _remote(self) -> tuple[LaunchJob, bundle.Files]:
-        return bundle.with_inputs(self.job)
+        job, files = bundle.with_inputs(self.job)
+        moved = [flag for flag in self.job.arguments if flag not in job.arguments and "sweep." in flag]
+        if (
+            moved and self.slices > 1
+        ):  # runs are dealt out by name, and named after the values that they sweep
+            raise UserError(f"With --slices, give {moved[0]} paths below the current folder, or on gs://.")
+        return job, files
 
     @functools.cached_property
     def _files(self) -> bundle.Files:

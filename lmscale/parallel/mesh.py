@@ -99,7 +99,10 @@ def choose_shape(
     ]
     if not shapes:
         given = ", ".join(f"mesh.{axis}={size}" for axis, size in zip(MESH_AXES, wanted, strict=True) if size)
-        raise UserError(f"No mesh with {given} has exactly {devices} device(s): data × fsdp × tensor must.")
+        raise UserError(
+            f"data × fsdp × tensor must equal the {devices} device(s), which {given} rules out. "
+            "Change that, or plan for other hardware with --plan and --target."
+        )
     usable = [
         shape for shape in shapes if model.num_kv_heads % shape.tensor == 0 == model.mlp_dim % shape.tensor
     ]

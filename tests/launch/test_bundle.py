@@ -112,6 +112,13 @@ def test_each_part_of_a_mixture_is_found_again():
     assert job.arguments == ("--config.data.source=3:root/data/web, 1: root/data/web2,1:gs://b/data/web",)
 
 
+def test_the_file_of_a_function_is_found_again():
+    job, _ = bundle.with_inputs(
+        job_with(("/lab/reward.py",), ("--config.files.reward=/lab/reward.py:score",))
+    )
+    assert job.arguments == ("--config.files.reward=root/lab/reward.py:score",)
+
+
 def test_an_absolute_path_inside_a_config_is_refused(tmp_path):
     with pytest.raises(UserError, match="cannot see"):
         bundle.with_inputs(job_with((str(tmp_path),)))

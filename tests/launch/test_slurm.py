@@ -13,6 +13,8 @@ def reach_time_limit(slurm):
 
 def test_the_request_has_one_task_for_each_gpu(slurm):
     slurm.change_job(target=parse_target("a100-4"))
+    # As from an interactive job, in a shell that has defaults for Slurm's commands.
+    slurm.environment |= {"SLURM_JOB_ID": "7", "SLURM_CPU_BIND": "mask_cpu:0x3", "SQUEUE_PARTITION": "debug"}
     extra = ("--constraint=a100", "--job-name=mine")
     code, _ = slurm.run(gpus_per_node=2, partition="gpu", account="lab", time="1-0", sbatch_flags=extra)
     assert (code, len(slurm.starts)) == (0, 4)

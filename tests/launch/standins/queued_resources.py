@@ -1,4 +1,4 @@
-"""`gcloud compute tpus queued-resources`, with the flags and states in Google's reference.
+"""`gcloud compute tpus queued-resources`, with the flags and states in gcloud 528's source.
 
 Each `list` moves every resource one state on. A worker is the start-up script, run in a folder of its own.
 """

@@ -28,6 +28,7 @@ def sbatch(words):
             "script": script,
             "cwd": os.getcwd(),
             "groups": [],
+            "environment": dict(os.environ),
         }
         record("created", flags["job-name"], flags)
     print(f"Submitted batch job {number}")
@@ -38,6 +39,8 @@ def advance(jobs, number):
     flags = job["flags"]
     if job["state"] == "PENDING" and condition("busy") is None:
         log_pattern = os.path.join(job["cwd"], flags["output"])
+        os.environ.clear()
+        os.environ.update(job["environment"])  # the submitter's, whoever is listing
         batch = start(
             ["bash", "-c", 'trap : TERM; bash "$0"; touch "$1"', job["script"], ended],
             re.sub("%([%j])", lambda match: match[1].replace("j", number), log_pattern),
@@ -55,13 +58,14 @@ def advance(jobs, number):
 
 def squeue(words):
     flags, _ = parse(words, "me all noheader format= jobs=")
+    partition = os.environ.get("SQUEUE_PARTITION")
     with resources() as jobs:
         for number in [] if "jobs" in flags else list(jobs):
             advance(jobs, number)
         for number, job in jobs.items():
             fields = {"i": number, "j": job["flags"]["job-name"], "k": job["flags"].get("comment", "(null)")}
             fields |= {"T": job["state"], "r": "Priority" if job["state"] == "PENDING" else "None"}
-            if flags.get("jobs", number) == number:
+            if flags.get("jobs", number) == number and partition in (None, job["flags"].get("partition")):
                 print(re.sub("%(.)", r"{\1}", flags["format"]).format(**fields))
 
 
@@ -96,6 +100,8 @@ def srun(words):
     import subprocess
 
     signal.signal(signal.SIGTERM, lambda *_: None)
+    if "SLURM_CPU_BIND" in os.environ:
+        raise SystemExit("srun: error: CPU binding outside of job step allocation")
     first = next(index for index, word in enumerate(words) if not word.startswith("--"))
     parse(words[:first], "cpus-per-task= kill-on-bad-exit= wait= export=")
     with resources() as jobs:
