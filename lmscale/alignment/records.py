@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -9,9 +10,10 @@ from typing import Any, Literal, NamedTuple
 from etils import epath
 
 from lmscale.alignment import chat
-from lmscale.data.delimited import fold
+from lmscale.data.cells import fold, is_missing
+from lmscale.data.numbers import parse_numbers
 from lmscale.data.reading import read_lines
-from lmscale.data.tables import read_rows, record_format
+from lmscale.data.tables import is_typed, read_rows, record_format
 from lmscale.errors import UserError
 
 Kind = Literal["prompts", "demonstrations", "preferences"]
@@ -22,6 +24,8 @@ _INPUTS = ("input", "context")
 _COMPLETIONS = ("completion", "response", "output", "answer")
 _CONVERSATIONS = ("messages", "conversations")
 _CANDIDATES = ("answers", "responses", "completions")
+_FIELDS = (*_PROMPTS, *_INPUTS, *_COMPLETIONS, *_CONVERSATIONS, "chosen", "rejected")
+_SPELT_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _NEEDED = {
     "prompts": "a prompt, an instruction or messages",
     "demonstrations": "prompt and completion, instruction and output, or messages with an assistant's",
@@ -54,7 +58,10 @@ class Record(NamedTuple):
     @property
     def topic(self) -> str:
         """A hash that records share if they open alike, as the turns of one conversation do."""
-        opening = fold(self.prompt.partition(chat.ASSISTANT)[0]).removeprefix("human: ")
+        # Runs store these hashes, so this must not follow changes to `fold`.
+        opening = (
+            " ".join(self.prompt.partition(chat.ASSISTANT)[0].split()).casefold().removeprefix("human: ")
+        )
         return hashlib.blake2b((opening or "".join(self.answers)).encode(), digest_size=8).hexdigest()
 
 
@@ -65,8 +72,10 @@ def read_records(path: epath.Path, kind: Kind) -> Iterator[Record]:
             raise UserError(f"{path} must be JSONL, JSON, CSV, TSV or Parquet, with {_NEEDED[kind]}.")
         yield from (Record.of([line.rstrip("\n")]) for line in read_lines(path) if line.strip())
         return
-    for line, given in read_rows(path):
+    typed = is_typed(path)
+    for line, given in read_rows(path, likely=_FIELDS):
         try:
+            _check_cells(given, typed)
             for fields in _instances(_folded(given)):
                 record = _record(_without_answers(fields) if kind == "prompts" else fields)
                 if record is None or not _suffices(record, kind):
@@ -77,6 +86,20 @@ def read_records(path: epath.Path, kind: Kind) -> Iterator[Record]:
             raise UserError(f"{path}, line {line}: {error}") from None
         except UnicodeEncodeError:
             raise UserError(f"{path}, line {line}: holds half a surrogate pair. Remove it.") from None
+
+
+def _check_cells(given: Mapping[str, Any], typed: bool) -> None:
+    """Refuses what would pass for another form."""
+    fields = {fold(name): value for name, value in given.items() if fold(name) in _FIELDS}
+    if len(fields) < sum(fold(name) in _FIELDS for name in given):
+        raise UserError(f"two of the fields {str(list(given))[:200]} differ only in spelling. Rename one.")
+    if not typed and (spelt := [name for name, value in fields.items() if _SPELT_MESSAGES.match(value)]):
+        raise UserError(
+            f"{spelt[0]} spells a list of messages as text. Save the records as JSONL or Parquet."
+        )
+    asked = [name for name in (*_PROMPTS, *_CONVERSATIONS) if name in fields]
+    if asked and all(is_missing(fields[name]) for name in asked) and _first(_folded(fields), _INPUTS):
+        raise UserError(f"its {asked[0]} is empty. Fill it in, or remove the record.")
 
 
 def _suffices(record: Record, kind: Kind) -> bool:
@@ -92,7 +115,7 @@ def _without_answers(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _folded(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {fold(name): value for name, value in fields.items() if value is not None}
+    return {fold(name): value for name, value in fields.items() if not is_missing(value)}
 
 
 def _instances(fields: dict[str, Any]) -> list[dict[str, Any]]:
@@ -179,6 +202,8 @@ def _answers(fields: Mapping[str, Any]) -> tuple[list[Any], list[float]]:
                 "If they are in order, best first, call the field ranking."
             )
         numbers = _list(fields, measure)
+        if any(isinstance(number, str) for number in numbers):
+            numbers = parse_numbers(numbers, [measure] * len(numbers))
         if len(numbers) != len(answers) or not all(
             isinstance(number, int | float) and abs(number) < math.inf for number in numbers
         ):
@@ -190,7 +215,9 @@ def _answers(fields: Mapping[str, Any]) -> tuple[list[Any], list[float]]:
     name = _first(fields, _COMPLETIONS)
     if name and str(fields.get("label")).lower() == "false":
         raise UserError("its label marks the completion as a bad one. Leave such records out.")
-    return [fields[name]] if name else [], []
+    if not name:
+        return [], []
+    return [str(fields[name]) if type(fields[name]) in (int, float) else fields[name]], []
 
 
 def _first(fields: Mapping[str, Any], names: Sequence[str]) -> str | None:

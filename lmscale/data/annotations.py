@@ -1,11 +1,10 @@
 """Phrases and entities that a record marks in its own text."""
 
-import contextlib
-import json
 import re
 from collections.abc import Mapping
 from typing import Any, Self
 
+from lmscale.data.cells import is_missing, list_in
 from lmscale.errors import UserError
 
 Spans = list[tuple[int, int]]  # of characters, without the end
@@ -31,12 +30,11 @@ class AnnotatedText(str):
 
 def read_spans(value: Any, text: str, where: str) -> Spans:
     """A list of [start, end, ...], of objects with a start and an end, or of strings that the text holds."""
-    if isinstance(value, str):  # a cell of a CSV file
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value.strip() or "[]")
-    if not isinstance(value, list | None):
+    if is_missing(value) or (isinstance(value, str) and not value.strip()):
+        return []
+    if (items := list_in(value)) is None:
         raise UserError(f'{where} must be a list such as [[0, 8]] or ["New York"], not {str(value)[:80]!r}.')
-    return [span for item in value or () for span in _spans_of(item, text, where)]
+    return [span for item in items for span in _spans_of(item, text, where)]
 
 
 def _spans_of(item: Any, text: str, where: str) -> Spans:

@@ -13,10 +13,12 @@ from etils import epath
 
 from lmscale.data import builtin, tables
 from lmscale.data.annotations import AnnotatedText, read_spans
+from lmscale.data.cells import is_missing
 from lmscale.data.numbers import NumberStream
 from lmscale.data.reading import MissingFieldError, open_text
 from lmscale.data.settings import UNIT_SETTINGS, CleaningSettings, DataSettings
 from lmscale.data.sources import Source
+from lmscale.data.tfds_records import tfds_rows
 from lmscale.errors import UserError
 
 LONG_DOCUMENT_CHARS = 4 * 2**20  # a longer one is read in parts, which bounds memory
@@ -59,43 +61,26 @@ def _texts(source: Source, settings: DataSettings, dropped: Counter[str]) -> Ite
             raise UserError(f"{needs}, which the built-in corpus lacks.")
         yield from builtin.documents()
     elif source.dataset is not None:
-        yield from _record_texts(_tfds_records(source, [settings.text_field, *needed]), settings, dropped)
+        records = tfds_rows(source, [settings.text_field, *needed])
+        yield from _record_texts(_with_hint(records, needed), settings, dropped)
     for path in source.paths:
         if tables.record_format(path):
-            yield from _record_texts(_file_records(path, settings.text_field, needed), settings, dropped)
+            records = tables.placed_rows(path, [settings.text_field, *needed], others=False)
+            yield from _record_texts(_with_hint(records, needed), settings, dropped)
         elif needed:
             raise UserError(f"{needs}, but {path} is plain text. Use JSONL.")
         else:
             yield from _plain_texts(path, settings.documents)
 
 
-def _file_records(
-    path: epath.Path, text_field: str, needed: Mapping[str, str]
+def _with_hint(
+    records: Iterable[tuple[str, Mapping[str, Any]]], needed: Mapping[str, str]
 ) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    name = str(path)
     try:
-        for line, fields in tables.read_rows(path, [text_field, *needed], others=False):
-            yield f"{name}, line {line}", fields
+        yield from records
     except MissingFieldError as error:
         hint = "".join(f" and {setting}" for setting in dict.fromkeys(needed.values()))
         raise UserError(f"{error} Check data.text_field{hint}.") from error
-
-
-def _tfds_records(source: Source, required: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    size = len(source.dataset)
-    batches = (
-        source.dataset.__getitems__(range(start, min(start + 256, size))) for start in range(0, size, 256)
-    )
-    for number, record in enumerate(itertools.chain.from_iterable(batches), 1):
-        if missing := [name for name in required if name not in record]:
-            raise UserError(
-                f"{source.name} has no field {missing[0]!r}, only {list(record)}. Set data.text_field."
-            )
-        where = f"{source.name}, record {number}"
-        try:
-            yield where, {k: v.decode() if isinstance(v := record[k], bytes) else v for k in required}
-        except UnicodeDecodeError as error:
-            raise UserError(f"{where} is not UTF-8 text ({error.reason}). Check data.text_field.") from error
 
 
 def _record_texts(
@@ -104,8 +89,8 @@ def _record_texts(
     hosts, numbers = {_host(host) for host in settings.clean.drop_hosts}, NumberStream()
     annotated = settings.unit_fields.items()
     for where, fields in records:
-        text = fields[settings.text_field]
-        if not isinstance(text, str | None):
+        text = "" if is_missing(cell := fields[settings.text_field]) else cell
+        if not isinstance(text, str):
             raise UserError(
                 f"{where}: {settings.text_field!r} holds {type(text).__name__}, not text. "
                 "Set data.text_field."
@@ -114,13 +99,13 @@ def _record_texts(
             dropped[reason] += 1
             continue
         try:
-            (text or "").encode()
+            text.encode()
         except UnicodeEncodeError as error:
             raise UserError(
                 f"{where}: the text holds half a surrogate pair, which is not Unicode. Remove it."
             ) from error
-        spans = {kind: read_spans(fields[name], text or "", f"{where}, {name}") for kind, name in annotated}
-        yield AnnotatedText(text or "", spans) if annotated else text or ""
+        spans = {kind: read_spans(fields[name], text, f"{where}, {name}") for kind, name in annotated}
+        yield AnnotatedText(text, spans) if annotated else text
 
 
 def _reason_to_drop(
@@ -128,7 +113,7 @@ def _reason_to_drop(
 ) -> str | None:
     if clean.keep_field:
         value = fields[clean.keep_field]
-        if value is None or value == "" or value != value:  # pandas writes a missing number as NaN
+        if is_missing(value) or str(value).strip().lower() in ("", "nan"):
             return f"without {clean.keep_field}"
         if numbers.parse(value, f"{where}, {clean.keep_field}") < clean.keep_minimum:
             return f"with {clean.keep_field} below {clean.keep_minimum:g}"

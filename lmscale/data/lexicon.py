@@ -2,13 +2,16 @@
 
 import itertools
 import math
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import regex
 
 from lmscale.data.annotations import Spans
+from lmscale.errors import UserError
 
+MOST_WORDS = 256  # of an entry
 LEAST_COUNT = 5
 LEAST_ASSOCIATION = 0.4  # normalised pointwise mutual information, which is 1 for words that never part
 
@@ -17,20 +20,30 @@ _CAPITALISED = regex.compile(r"\b\p{Lu}\w+(?:[ -]\p{Lu}\w+)*")
 _SENTENCE_OPENING = regex.compile(r"(?<=(?:^|[.!?:\n])[\s\"'“‘(]*)")
 
 
+def _key(word: str) -> str:
+    return (word if word.isascii() else unicodedata.normalize("NFC", word).replace("’", "'")).casefold()
+
+
 def _words(text: str) -> list[str]:
-    return [word.casefold() for word in _WORD.findall(text)]
+    return [_key(word) for word in _WORD.findall(text)]
 
 
 class Lexicon:
     """Matches whole words in any letter case, from left to right, the longest entry first."""
 
     def __init__(self, entries: Iterable[str]) -> None:
-        self._entries = {tuple(_words(entry)) for entry in entries}
+        self._entries = set()
+        for entry in entries:
+            if len(words := tuple(_words(entry))) > MOST_WORDS:
+                raise UserError(
+                    f"The lexicon's entry {entry[:60]!r} has over {MOST_WORDS} words. Give one name a line."
+                )
+            self._entries.add(words)
         self._beginnings = {entry[:size] for entry in self._entries for size in range(1, len(entry) + 1)}
 
     def find(self, text: str) -> Spans:
         matches = list(_WORD.finditer(text))
-        words = tuple(match[0].casefold() for match in matches)
+        words = tuple(_key(match[0]) for match in matches)
         spans, first = [], 0
         while first < len(words):
             end, longest = first + 1, None

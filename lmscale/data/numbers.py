@@ -37,7 +37,16 @@ def _readings(cell: object, where: str) -> dict[str, float]:
 def _ambiguous(cell: object, where: str, reading: dict[str, float]) -> UserError:
     return UserError(
         f"{where}: {cell!r} could mean {reading['.']:g} or {reading[',']:g}. "
-        "Write the column with decimal points and no thousands separators."
+        "Write the column with decimal points, and with no thousands separators or trailing zeros."
+    )
+
+
+def _may_group_by_points(cells: Sequence[object], readings: Sequence[dict[str, float]]) -> bool:
+    """Beside 225, which has no decimals, 1.500 would hardly have been given its zeros as a fraction."""
+    texts = [cell.strip() if isinstance(cell, str) else "" for cell in cells]
+    doubtful = (text for text, own in zip(texts, readings, strict=True) if len(set(own.values())) > 1)
+    return any(text.endswith("0") for text in doubtful) and any(
+        re.fullmatch("[1-9][0-9]{1,2}", text) for text in texts
     )
 
 
@@ -45,6 +54,8 @@ def parse_numbers(cells: Sequence[object], wheres: Sequence[str]) -> list[float]
     """A column. Cells that can be read only one way, such as 2,5 or 1,000,000, settle cells like 1,234."""
     readings = [_readings(cell, where) for cell, where in zip(cells, wheres, strict=True)]
     marks = {mark for reading in readings if len(reading) == 1 for mark in reading}
+    if not marks and _may_group_by_points(cells, readings):
+        marks = set(_PATTERNS)
     values = []
     for cell, where, reading in zip(cells, wheres, readings, strict=True):
         if len(set(reading.values())) == 1:

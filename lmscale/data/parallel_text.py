@@ -7,13 +7,16 @@ from typing import Annotated, Any
 
 from etils import epath
 
+from lmscale import files
 from lmscale.data import builtin_pairs, sources
-from lmscale.data.reading import MissingFieldError, read_lines
+from lmscale.data.reading import MissingFieldError, open_text, read_lines
 from lmscale.data.settings import DataSettings
-from lmscale.data.tables import read_rows, record_format
+from lmscale.data.tables import is_typed, read_rows, record_format
 from lmscale.errors import UserError
 
 Texts = tuple[str, str]
+
+_OPENING_CHARS = 2**20
 
 
 @dataclass(frozen=True)
@@ -87,22 +90,34 @@ class ParallelText:
 
 def parts_of(name: str) -> list[str]:
     """A comma separates two files, unless it is part of one's name."""
-    whole = "://" not in name and epath.Path(name).expanduser().exists()
+    whole = not files.is_remote(name) and epath.Path(name).expanduser().exists()
     return [name] if whole else [part.strip() for part in name.split(",")]
 
 
+def _texts(path: epath.Path) -> Iterator[str]:
+    """Crawled text has stray carriage returns, which end a line only in a file with no line feed."""
+    with open_text(path, newline="") as file:
+        has_line_feeds = "\n" in file.read(_OPENING_CHARS)
+    return (line.replace("\r", " ") for line in read_lines(path, "\n" if has_line_feeds else None))
+
+
 def _lines(first: epath.Path, second: epath.Path) -> Iterator[Texts]:
-    for number, (source, target) in enumerate(
-        itertools.zip_longest(read_lines(first), read_lines(second)), 1
-    ):
-        if source is not None and target is not None:
-            yield source, target
-        elif (source or target).strip():
+    fix = "so the two do not match line by line. Give each text one line, in the same order in both."
+    lead, since, ends_alone = 0, 0, False  # how many more texts the first file has had, and since which line
+    for number, (source, target) in enumerate(itertools.zip_longest(_texts(first), _texts(second)), 1):
+        filled = [bool(text and text.strip()) for text in (source, target)]
+        if not any(filled):
+            continue
+        if source is None or target is None:
             shorter, longer = (first, second) if source is None else (second, first)
-            raise UserError(
-                f"{longer}, line {number}: {shorter} has ended, so the two do not match line by line. "
-                "Give each text one line, in the same order in both."
-            )
+            raise UserError(f"{longer}, line {number}: {shorter} has ended, {fix}")
+        since = since if lead else number
+        lead, ends_alone = lead + filled[0] - filled[1], not all(filled)
+        yield source, target
+    if ends_alone and not lead:
+        raise UserError(
+            f"{first} and {second}, line {since}: one has an empty line that the other makes up for at its end, {fix}"
+        )
 
 
 def _cells(path: epath.Path, columns: Sequence[str]) -> Iterator[Texts]:
@@ -114,8 +129,7 @@ def _cells(path: epath.Path, columns: Sequence[str]) -> Iterator[Texts]:
             raise UserError(f"{path}, line {line}: {column} must be text, not {value!r:.60}.")
         return value
 
-    nests = record_format(path) not in ("csv", "tsv")
-    keys = {column: column.split(".") if nests else [column] for column in columns}
+    keys = {column: column.split(".") if is_typed(path) else [column] for column in columns}
     try:
         for line, fields in read_rows(
             path, list(dict.fromkeys(key[0] for key in keys.values())), others=False

@@ -12,6 +12,7 @@ from etils import epath
 from lmscale.errors import UserError
 
 MAX_RECORD_CHARS = 32 * 2**20
+MAX_NESTING = 64
 
 
 class MissingFieldError(UserError):
@@ -28,24 +29,43 @@ def open_bytes(path: epath.Path) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def open_text(path: epath.Path) -> Iterator[IO[str]]:
-    """UTF-8 text with any line ends turned into \\n."""
-    try:
-        with open_bytes(path) as file:
-            yield io.TextIOWrapper(file, encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(
-            f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8, plain or as .gz."
-        ) from error
+def open_text(path: epath.Path, newline: str | None = None) -> Iterator[IO[str]]:
+    """UTF-8 text, by default with any line ends turned into \\n."""
+    with open_bytes(path) as file:
+        text = io.TextIOWrapper(file, encoding="utf-8-sig", newline=newline)
+        try:
+            yield text
+        except UnicodeDecodeError as error:
+            line = _line_at(file, file.tell() - len(error.object) + error.start)
+            raise UserError(
+                f"{path}, line {line}: not UTF-8 text ({error.reason}). Save it as UTF-8, plain or as .gz."
+            ) from error
 
 
-def too_long(path: epath.Path, line: int) -> UserError:
-    return UserError(f"{path}, line {line}: a record has over {MAX_RECORD_CHARS:,} characters. Split it.")
+def _line_at(file: IO[bytes], offset: int) -> int:
+    file.seek(0)
+    return 1 + sum(file.read(min(left, 2**20)).count(b"\n") for left in range(offset, 0, -(2**20)))
 
 
-def read_lines(path: epath.Path) -> Iterator[str]:
-    with open_text(path) as file:
+def check_size(size: int, path: epath.Path, line: int, unit: str = "characters") -> None:
+    if size > MAX_RECORD_CHARS:
+        raise UserError(f"{path}, line {line}: a record has over {MAX_RECORD_CHARS:,} {unit}. Split it.")
+
+
+def too_deep(path: epath.Path, line: int) -> UserError:
+    return UserError(f"{path}, line {line}: a record is nested over {MAX_NESTING} levels deep. Flatten it.")
+
+
+def read_lines(path: epath.Path, newline: str | None = None) -> Iterator[str]:
+    with open_text(path, newline) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), 1):
-            if len(line) > MAX_RECORD_CHARS:
-                raise too_long(path, number)
+            check_size(len(line), path, number)
             yield line
+
+
+def read_record(path: epath.Path) -> str:
+    """A file that is one record as a whole."""
+    with open_text(path) as file:
+        text = file.read(MAX_RECORD_CHARS + 1)
+    check_size(len(text), path, 1)
+    return text

@@ -1,17 +1,35 @@
 """The one reader of users' record files: JSONL, JSON arrays, CSV, TSV and Parquet, plain or gzipped."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
 
-from lmscale.data.delimited import delimited_rows, fold
+from lmscale.data.cells import find_field
+from lmscale.data.delimited import delimited_rows
 from lmscale.data.json_records import json_rows
 from lmscale.data.numbers import parse_number, parse_numbers
-from lmscale.data.reading import MissingFieldError, open_bytes, open_text
+from lmscale.data.reading import (
+    MAX_NESTING,
+    MAX_RECORD_CHARS,
+    MissingFieldError,
+    check_size,
+    open_bytes,
+    open_text,
+    too_deep,
+)
 from lmscale.errors import UserError
 
-__all__ = ["Row", "open_text", "parse_number", "parse_numbers", "read_rows", "record_format"]
+__all__ = [
+    "Row",
+    "is_typed",
+    "open_text",
+    "parse_number",
+    "parse_numbers",
+    "placed_rows",
+    "read_rows",
+    "record_format",
+]
 
 
 class Row(NamedTuple):
@@ -25,30 +43,50 @@ def record_format(path: epath.PathLike) -> str | None:
     return extension if extension in ("jsonl", "ndjson", "json", "csv", "tsv", "parquet") else None
 
 
-def read_rows(path: epath.PathLike, required: Sequence[str] = (), others: bool = True) -> Iterator[Row]:
+def is_typed(path: epath.PathLike) -> bool:
+    """Whether its cells can be numbers, lists and objects, and not only text."""
+    return record_format(path) not in ("csv", "tsv", None)
+
+
+def read_rows(
+    path: epath.PathLike,
+    required: Sequence[str] = (),
+    others: bool = True,
+    *,
+    likely: Collection[str] = (),
+    totals: bool = False,
+) -> Iterator[Row]:
     """Streams records that all have the `required` fields, spelt as given whatever their case in the file.
 
     Without `others`, the remaining fields may be left out, which makes wide Parquet files quick to read.
+    If no field is required, the `likely` names help to tell a header from a title. A spreadsheet's row of
+    totals is refused, unless the caller deals with `totals`.
     """
     path = epath.Path(path)
     kind = record_format(path)
-    if kind in ("jsonl", "ndjson", "json"):
-        records = json_rows(path)
-    elif kind == "parquet":
+    if kind == "parquet":
         records = _parquet_rows(path, () if others else required)
+    elif is_typed(path):
+        records = json_rows(path)
     else:
-        records = delimited_rows(path, required, usual_delimiter="," if kind == "csv" else "\t")
+        records = delimited_rows(path, required, likely, "," if kind == "csv" else "\t", totals)
     for line, fields in records:
         for name in required:
             if name not in fields:
-                matches = [key for key in fields if fold(key) == fold(name)]
-                if len(matches) != 1:
+                if not (own := find_field(name, fields, place := f"{path}, line {line}")):
                     raise MissingFieldError(
-                        f"{path}, line {line}: needs one field named {name!r}, "
-                        f"but has {str(list(fields))[:200]}."
+                        f"{place}: needs one field named {name!r}, but has {str(list(fields))[:200]}."
                     )
-                fields = {name if key == matches[0] else key: value for key, value in fields.items()}
+                fields = {name if key == own else key: value for key, value in fields.items()}
         yield Row(line, fields)
+
+
+def placed_rows(
+    path: epath.Path, required: Sequence[str] = (), others: bool = True, *, likely: Collection[str] = ()
+) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Each record after its place, such as `file, line 3`."""
+    name = str(path)
+    return ((f"{name}, line {line}", row) for line, row in read_rows(path, required, others, likely=likely))
 
 
 def _parquet_rows(path: epath.Path, wanted: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -58,8 +96,31 @@ def _parquet_rows(path: epath.Path, wanted: Sequence[str]) -> Iterator[tuple[int
     try:
         with open_bytes(path) as file:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            found = wanted and set(wanted) <= set(table.schema_arrow.names)
-            batches = table.iter_batches(128, columns=list(wanted) if found else None, use_threads=False)
-            yield from enumerate((record for batch in batches for record in batch.to_pylist()), 1)
-    except pyarrow.ArrowException as error:
+            columns = list(wanted) if wanted and set(wanted) <= set(table.schema_arrow.names) else None
+            _check_parquet(path, table, columns)
+            line = 1
+            for batch in table.iter_batches(128, columns=columns, use_threads=False):
+                for index in range(len(batch) if batch.nbytes > MAX_RECORD_CHARS else 0):
+                    check_size(batch.slice(index, 1).nbytes, path, line + index, "bytes")
+                yield from enumerate(batch.to_pylist(), line)
+                line += len(batch)
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise UserError(f"{path} is not a whole Parquet file: {str(error).splitlines()[0]}") from error
+
+
+def _check_parquet(path: epath.Path, table: Any, columns: Sequence[str] | None) -> None:
+    """What the file's footer gives away, before any record is unpacked."""
+    fields = [field for field in table.schema_arrow if not columns or field.name in columns]
+    names = [field.name for field in fields]
+    if len(set(names)) < len(names):
+        raise UserError(f"{path}: two columns are named {max(names, key=names.count)!r}. Rename one.")
+    for _ in range(MAX_NESTING):
+        fields = [field.type.field(index) for field in fields for index in range(field.type.num_fields)]
+    if fields:
+        raise too_deep(path, 1)
+    line = 1
+    for group in map(table.metadata.row_group, range(table.num_row_groups)):
+        chunks = map(group.column, range(group.num_columns))
+        size = sum(own.total_uncompressed_size for own in chunks if own.path_in_schema.split(".")[0] in names)
+        check_size(size // max(group.num_rows, 1), path, line, "bytes")
+        line += group.num_rows

@@ -1,22 +1,22 @@
 """A split's records, from a file or the hub, and which of their columns are which."""
 
-import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from etils import epath
 
-from lmscale.data.delimited import fold
+from lmscale.data.cells import find_field, fold, is_missing, text_of, without_point
+from lmscale.data.tables import placed_rows
 from lmscale.errors import UserError
 from lmscale.evaluation.task import Row, Rows, blaming
-from lmscale.evaluation.tasks.sources import records
 from lmscale.finetuning.settings import ColumnSettings
 
 logger = logging.getLogger(__name__)
 
 _IDS = ("id", "idx", "index")
+_OPTIONAL = "input"  # after an instruction
 
 
 class Item(NamedTuple):
@@ -24,6 +24,15 @@ class Item(NamedTuple):
     texts: tuple[str, ...]
     answer: Any  # None if it is only to be predicted
     place: str  # such as `file, line 3`
+
+
+class Found(NamedTuple):
+    """The columns that were chosen in a split."""
+
+    split: str
+    present: Sequence[str]
+    texts: Sequence[str]
+    labels: Sequence[str]  # one, or none if it is unlabelled
 
 
 @dataclass(frozen=True)
@@ -34,8 +43,9 @@ class Split:
     columns: ColumnSettings = field(default_factory=ColumnSettings)
     labelled: bool = True
     partial: bool = False  # an excerpt of a published split, or a stand-in for it
+    earlier: list[Found] = field(default_factory=list)  # shared by a task's splits, which must agree
 
-    def rows(self) -> Rows:
+    def rows(self, likely: Sequence[str]) -> Rows:
         if self.given:
             return self.given()
         assert self.path is not None
@@ -45,7 +55,7 @@ class Split:
             *self.columns.choices,
             self.labelled and self.columns.label,
         ]
-        return records(self.path, required=[name for name in named if name])
+        return placed_rows(self.path, [name for name in named if name], likely=likely)
 
 
 class Usual(NamedTuple):
@@ -59,26 +69,38 @@ def read_items(
     split: Split, usual: Usual, convert: Callable[[Row, list[Any], Any], tuple[Sequence[str], Any]]
 ) -> Iterator[Item]:
     """`convert` gets a record, its texts' cells and its label's, and gives an item's texts and answer."""
-    rows = iter(split.rows())
-    if (first := next(rows, None)) is None:
+    likely = [name for option in (*usual.texts, *usual.labels) for name in option.split(" + ")]
+    if not (rows := list(split.rows(likely))):
         return
-    texts, label = find_columns(split, usual, list(first[1]))
-    own_id = next((name for name in first[1] if fold(name) in _IDS), None)
-    for number, (place, row) in enumerate(itertools.chain([first], rows)):
+    # A JSON record may leave out a field that others have.
+    present = list(dict.fromkeys(name for _, row in rows for name in row))
+    found = find_columns(split, usual, present)
+    own_id = next((name for name in present if fold(name) in _IDS), "")
+    for number, (place, row) in enumerate(rows):
         with blaming(place):
-            if label and (row[label] is None):
-                raise ValueError(f"its {label} is empty")
-            cells, answer = convert(row, [row[name] for name in texts], row[label] if label else None)
-        yield Item(str(row.get(own_id or "", number)), tuple(cells), answer, place)
+            cells = [
+                _cell(row, name, side > 0 and fold(name) == _OPTIONAL)
+                for side, name in enumerate(found.texts)
+            ]
+            texts, answer = convert(row, cells, _cell(row, found.labels[0]) if found.labels else None)
+            name = text_of(str(number if is_missing(row.get(own_id)) else row[own_id]))
+        yield Item(name, tuple(texts), answer, place)
 
 
-def find_columns(split: Split, usual: Usual, present: Sequence[str]) -> tuple[list[str], str | None]:
-    """The texts' columns and the label's."""
-    by_name, given = {fold(name): name for name in present}, split.columns
+def _cell(row: Row, name: str, is_optional: bool = False) -> Any:
+    if not is_missing(row.get(name)):
+        return row[name]
+    if not is_optional:
+        raise ValueError(f"its {name} is {'empty' if name in row else 'missing'}")
+    return ""
+
+
+def find_columns(split: Split, usual: Usual, present: Sequence[str]) -> Found:
+    given = split.columns
 
     def found(options: Iterable[str], taken: Sequence[str | None]) -> list[str]:
         for option in options:
-            names = [by_name.get(fold(name)) for name in option.split(" + ")]
+            names = [find_field(name, present, split.name) for name in option.split(" + ")]
             if all(name and name not in taken for name in names):
                 return [str(name) for name in names]
         return []
@@ -105,21 +127,30 @@ def find_columns(split: Split, usual: Usual, present: Sequence[str]) -> tuple[li
     if split.path and not split.given:
         wanted = f" and predicting {labels[0]!r}" if labels else ""
         logger.info("%s: reading %s%s.", split.path.name, " with ".join(map(repr, texts)), wanted)
-    return texts, next(iter(labels), None)
+    chosen = Found(split.name, present, texts, labels)
+    for earlier in split.earlier:
+        _check_alike(earlier, chosen)
+    split.earlier.append(chosen)
+    return chosen
 
 
-def text_of(cell: Any) -> str:
-    if isinstance(cell, Mapping | list) or cell is None:
-        raise ValueError(f"{str(cell)[:40]} is not a text")
-    text = str(cell)
-    text.encode()  # JSON can spell half a character, which no tokenizer takes.
-    return text
+def _check_alike(first: Found, second: Found) -> None:
+    """Files may name their columns differently, but none may give up a column that the other is read by."""
+
+    def keys(names: Sequence[str]) -> set[str]:
+        return set(map(fold, names)) - {_OPTIONAL}
+
+    for setting, one, other in ("text", first.texts, second.texts), ("label", first.labels, second.labels):
+        either_has = keys(one) <= keys(second.present) or keys(other) <= keys(first.present)
+        if keys(one) and keys(other) and keys(one) != keys(other) and either_has:
+            raise UserError(
+                f"{first.split} would be read by {' and '.join(one)}, but {second.split} by "
+                f"{' and '.join(other)}. Give the files the same columns, or set --config.columns.{setting}."
+            )
 
 
 def label_of(cell: Any) -> str:
     """1, "1" and the "1.0" of a column with gaps are one label."""
-    text = text_of(cell).strip()
-    if not text:
+    if not (text := text_of(cell).strip()):
         raise ValueError("its label is empty")
-    whole, _, decimals = text.partition(".")
-    return whole if whole.lstrip("-").isdecimal() and not decimals.strip("0") else text
+    return without_point(text)

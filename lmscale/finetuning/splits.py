@@ -10,12 +10,14 @@ import numpy as np
 from etils import epath
 
 from lmscale import files
+from lmscale.data.answers import check_classes
 from lmscale.data.order import shuffled
 from lmscale.errors import UserError
 from lmscale.evaluation.task import Rows
 from lmscale.evaluation.tasks.sources import Local
-from lmscale.finetuning.records import Item, Split
+from lmscale.finetuning.records import Found, Item, Split
 from lmscale.finetuning.settings import TaskSettings
+from lmscale.finetuning.shapes.classes import Classes
 from lmscale.finetuning.shapes.span import Span
 from lmscale.finetuning.tasks import Task
 
@@ -48,7 +50,14 @@ def read_splits(task: Task, settings: TaskSettings, trains: bool) -> Splits:
             "There are no examples. Name a published task, as in --config.task=mrpc, or give "
             f"--config.files.{'train' if trains else 'dev or files.predict'}."
         )
-    items = {name: _read(task, found[name]) for name in sorted(found, key=lambda name: (name != TRAIN, name))}
+    columns: list[Found] = []
+    items = {
+        name: _read(task, dataclasses.replace(found[name], earlier=columns))
+        for name in sorted(found, key=lambda name: (name != TRAIN, name))
+    }
+    if trains and task.shape is Classes and not (task.labels or settings.labels):
+        labels = ((item.place, item.answer) for item in items[TRAIN])
+        check_classes(labels, "name all labels with --config.labels")
     partial = {name for name in found if found[name].partial}
     notes = [
         f"{found[name].name} is only an excerpt of {task.name}'s {name} set, or a stand-in."

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 from etils import epath
 
 from lmscale.data.builtin import RULES
+from lmscale.data.delimited import split_tabs, tab_rows
 from lmscale.data.reading import read_lines
+from lmscale.data.tables import is_typed, placed_rows
 from lmscale.errors import UserError
 from lmscale.evaluation.task import Row, Rows
-from lmscale.evaluation.tasks.sources import Hub, records
+from lmscale.evaluation.tasks.sources import Hub
 from lmscale.finetuning import synthetic
 from lmscale.finetuning.shapes.base import Shape
 from lmscale.finetuning.shapes.choice import Choice
@@ -51,18 +54,12 @@ def _glue(
 
 def _cola(path: epath.Path) -> Iterator[tuple[str, Row]]:
     """Only the unlabelled test set has a header."""
-    lines = [
-        (number, line.rstrip("\n").split("\t"))
-        for number, line in enumerate(read_lines(path), 1)
-        if line.strip()
-    ]
-    if not lines or not any(len(cells) == 4 and cells[1] in ("0", "1") for _, cells in lines[:1]):
-        yield from records(path)
+    opening = [] if is_typed(path) else map(split_tabs, itertools.islice(read_lines(path), 30))
+    if not any(len(cells) == 4 and cells[2] in ("", "*") for cells in opening):
+        yield from placed_rows(path, likely=("sentence", "label"))
         return
-    for number, cells in lines:
-        if len(cells) != 4:
-            raise UserError(f"{path}, line {number}: {len(cells)} columns, but CoLA has 4.")
-        yield f"{path}, line {number}", {"sentence": cells[3], "label": cells[1]}
+    for number, (_, label, _, sentence) in tab_rows(path, (4,)):
+        yield f"{path}, line {number}", {"sentence": sentence, "label": label}
 
 
 def _squad(name: str, version: str, repo: str, *stand_ins: str, **rest: Any) -> Task:

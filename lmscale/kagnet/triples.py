@@ -3,15 +3,17 @@
 import array
 import itertools
 import logging
-from collections.abc import Iterator
-from typing import NamedTuple
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
 
+from lmscale.data.delimited import split_tabs, tab_rows
 from lmscale.data.numbers import parse_number
 from lmscale.data.reading import read_lines
-from lmscale.data.tables import read_rows
+from lmscale.data.tables import is_typed, read_rows
 from lmscale.errors import UserError
 from lmscale.kagnet.concepts import phrase
 
@@ -76,43 +78,42 @@ def read_triples(path: epath.Path) -> Triples:
 
 
 def _triples(path: epath.Path) -> Iterator[tuple[str, str, str]]:
-    opening = [] if ".parquet" in path.name.lower() else list(itertools.islice(read_lines(path), 30))
-    starts = [cells[0].strip().lower() for line in opening if len(cells := line.split("\t")) > 2]
+    opening = [] if is_typed(path) else list(itertools.islice(read_lines(path), 30))
+    starts = [cells[0].strip().lower() for line in opening if len(cells := split_tabs(line)) > 2]
     if any(start.startswith("/a/[") for start in starts):
         return _dump(path)
-    has_header = any(set(COLUMNS) <= set(line.lower().split()) for line in opening)
-    return _relation_first(path) if not has_header and MERGED.keys() & starts else _table(path)
-
-
-def _columns(path: epath.Path, widths: tuple[int, ...]) -> Iterator[tuple[int, list[str]]]:
-    for number, line in enumerate(read_lines(path), 1):
-        if not line.isspace():
-            if len(cells := line.rstrip().split("\t")) not in widths:
-                raise UserError(
-                    f"{path}, line {number}: {len(cells)} tab-separated columns, not {widths[0]}."
-                )
-            yield number, cells
+    has_header = any(set(COLUMNS) <= set(re.findall(r"\w+", line.lower())) for line in opening)
+    # A head may be a word such as "causes" by chance.
+    opens_with_relations = 3 * sum(start in MERGED for start in starts) > len(starts)
+    return _relation_first(path) if opens_with_relations and not has_header else _table(path)
 
 
 def _dump(path: epath.Path) -> Iterator[tuple[str, str, str]]:
+    for _, (_, relation, head, tail, _) in tab_rows(path, (5,)):
+        yield from _from_addresses(head.strip(), relation.strip(), tail.strip())
+
+
+def _from_addresses(head: str, relation: str, tail: str) -> Iterator[tuple[str, str, str]]:
     """A concept is /c/LANGUAGE/WORDS, and then perhaps its part of speech and its sense."""
-    for _, (_, relation, head, tail, _) in _columns(path, (5,)):
-        if head.startswith(_ENGLISH) and tail.startswith(_ENGLISH) and relation[3:].lower() in MERGED:
-            yield head.split("/")[3], relation[3:], tail.split("/")[3]
+    if head.startswith(_ENGLISH) and tail.startswith(_ENGLISH) and relation[3:].lower() in MERGED:
+        yield head.split("/")[3], relation[3:], tail.split("/")[3]
 
 
 def _relation_first(path: epath.Path) -> Iterator[tuple[str, str, str]]:
     """ConceptNet as Li et al. (2016) give it. A fourth column of 0 marks a false triple."""
-    for number, (relation, head, tail, *truth) in _columns(path, (3, 4)):
-        if not truth or parse_number(truth[0], f"{path}, line {number}") > 0:
-            yield head, relation, tail
+    for line, (relation, head, tail, *truth) in tab_rows(path, (3, 4)):
+        if not truth or parse_number(truth[0], f"{path}, line {line}") > 0:
+            yield _checked([head, relation, tail], path, line)
 
 
 def _table(path: epath.Path) -> Iterator[tuple[str, str, str]]:
     for line, fields in read_rows(path, COLUMNS, others=False):
-        cells = [fields[name] for name in COLUMNS]
-        if not all(isinstance(cell, str | int) and str(cell).strip() for cell in cells):
-            raise UserError(
-                f"{path}, line {line}: a triple needs three texts, but this is {str(cells)[:200]}."
-            )
-        yield str(cells[0]), str(cells[1]), str(cells[2])
+        triple = _checked([fields[name] for name in COLUMNS], path, line)
+        yield from _from_addresses(*triple) if triple[1].startswith("/r/") else [triple]
+
+
+def _checked(cells: Sequence[Any], path: epath.Path, line: int) -> tuple[str, str, str]:
+    head, relation, tail = (str(cell).strip() if isinstance(cell, str | int) else "" for cell in cells)
+    if not (head and relation and tail):
+        raise UserError(f"{path}, line {line}: a triple needs three texts, but this is {str(cells)[:200]}.")
+    return head, relation, tail

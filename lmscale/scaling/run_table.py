@@ -10,7 +10,10 @@ from etils import epath
 
 from lmscale import results
 from lmscale.data import tables
-from lmscale.data.delimited import fold
+from lmscale.data.cells import find_field, fold
+from lmscale.data.delimited import is_total
+from lmscale.data.numbers import parse_number, parse_numbers
+from lmscale.data.reading import MissingFieldError
 from lmscale.data.tables import Row
 from lmscale.errors import UserError
 
@@ -21,7 +24,6 @@ MAX_EPOCHS = 4  # up to here repeated data is nearly as good as fresh (Muennigho
 LEAST_COUNT = 100  # fewer parameters or tokens than this means a column in millions or billions
 DATA_COLUMNS = ("data", "dataset", "dataset_name", "corpus", "tokenizer")
 NO_LOSS = ("", "-", "nan", "inf", "infinity", "na", "n/a", "#n/a", "null", "none", "diverged", "failed")
-SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "average")
 UNITS = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 
 
@@ -72,11 +74,11 @@ def load(workdir: epath.Path) -> RunTable | None:
 def read(path: epath.Path, columns: Columns, where: Sequence[str] = (), drop_highest: int = 0) -> RunTable:
     """`where` holds conditions of the form column=value."""
     records = _records(path, columns)
-    header = _Header(path, records[0], columns)
+    header = _Header(path, list(records[0].fields), columns)
     for condition in where:
         column, _, value = condition.partition("=")
         key = header.require(column, "where")
-        if not (records := [record for record in records if fold(_text(record, key)) == fold(value)]):
+        if not (records := [record for record in records if _value(_text(record, key)) == _value(value)]):
             raise UserError(f"{path} has no row with {condition}. Write --config.where=COLUMN=VALUE.")
 
     def name(record: Row) -> str:
@@ -110,8 +112,10 @@ def read(path: epath.Path, columns: Columns, where: Sequence[str] = (), drop_hig
     keys, notes = _separating(
         header, usable, [header.require(name, "columns.group") for name in columns.group]
     )
+    groups = {key: _spelt_alike([_text(record, key) for record, _ in usable]) for key in keys}
     rows = [
-        dataclasses.replace(row, group={k: fold(_text(record, k)) for k in keys}) for record, row in usable
+        dataclasses.replace(row, group={key: groups[key][index] for key in keys})
+        for index, (_, row) in enumerate(usable)
     ]
     flops = f"the column {header.known['flops']!r}" if "flops" in numbers else "6 × parameters × tokens"
     flops += "" if "tokens" in numbers else "; tokens are FLOPs / (6 × parameters)"
@@ -121,48 +125,57 @@ def read(path: epath.Path, columns: Columns, where: Sequence[str] = (), drop_hig
 def _records(path: epath.Path, columns: Columns) -> list[Row]:
     records: list[Row] = []
     try:
-        for record in tables.read_rows(path, required=(columns.params, columns.loss)):
+        for record in tables.read_rows(path, required=(columns.params, columns.loss), totals=True):
             records.append(record)
             if len(records) > MAX_ROWS:
                 raise UserError(f"{path} has over {MAX_ROWS:,} rows. Give each run's final loss only.")
-    except UserError as error:
-        if records or " needs " not in str(error):
+    except MissingFieldError as error:
+        if records:
             raise
         raise UserError(f'{error} Name yours with --config.columns.params="..." and .loss.') from error
     if not records:
         raise UserError(f"{path} has no runs. It needs the columns params, loss, and tokens or flops.")
-    return records
+    # A JSON record may leave out a field that others have, or spell it otherwise.
+    names = dict.fromkeys(records[0].fields)
+    for line, fields in records:
+        names |= {name: None for name in fields if not find_field(name, names, f"{path}, line {line}")}
+    return [
+        Row(
+            line, {name: fields.get(find_field(name, fields, f"{path}, line {line}") or "") for name in names}
+        )
+        for line, fields in records
+    ]
 
 
 class _Header:
     """The table's own spelling of each column that has a role, and the columns that have none."""
 
-    def __init__(self, path: epath.Path, first: Row, columns: Columns) -> None:
-        self.path, self.spelling = path, {fold(key): key for key in first.fields}
+    def __init__(self, path: epath.Path, names: Sequence[str], columns: Columns) -> None:
+        self.path, self.names = path, names
         ignored = [self.require(name, "columns.ignore") for name in columns.ignore]
         self.known = {}
         for role in ("params", "tokens", "flops", "loss", "name", "unique_tokens"):
             name = getattr(columns, role)
             if role in ("params", "loss") or name != role:
                 self.known[role] = self.require(name, f"columns.{role}")
-            elif name in self.spelling and self.spelling[name] not in ignored:
-                self.known[role] = self.spelling[name]
+            elif (own := find_field(name, names, str(path))) and own not in ignored:
+                self.known[role] = own
         if not {"tokens", "flops"} & set(self.known):
             raise UserError(
                 f"{path} needs a column of tokens or flops, but has {self.listed}. "
                 'Name yours with --config.columns.tokens="..." or --config.columns.flops="...".'
             )
-        self.labels = (next(iter(first.fields)), self.known.get("name"))
-        self.others = [key for key in first.fields if key not in (*self.known.values(), *ignored)]
+        self.labels = (names[0], self.known.get("name"))
+        self.others = [key for key in names if key not in (*self.known.values(), *ignored)]
 
     @property
     def listed(self) -> str:
-        return ", ".join(self.spelling.values())[:300]
+        return ", ".join(self.names)[:300]
 
     def require(self, name: str, setting: str) -> str:
-        if fold(name) not in self.spelling:
+        if not (own := find_field(name, self.names, str(self.path))):
             raise UserError(f"{setting} names the column {name!r}, but {self.path} has {self.listed}.")
-        return self.spelling[fold(name)]
+        return own
 
 
 def _text(record: Row, key: str | None) -> str:
@@ -170,8 +183,23 @@ def _text(record: Row, key: str | None) -> str:
     return "" if value is None else str(value).strip()
 
 
+def _value(text: str) -> str | float:
+    """The same for 0.001, 1e-3 and 0,001."""
+    try:
+        return parse_number(text, "")
+    except UserError:
+        return fold(text)
+
+
+def _spelt_alike(texts: Sequence[str]) -> list[str]:
+    """Each value as it is first spelt."""
+    firsts: dict[str | float, str] = {}
+    spelt = {text: firsts.setdefault(_value(text), fold(text)) for text in dict.fromkeys(texts)}
+    return [spelt[text] for text in texts]
+
+
 def _why_no_run(record: Row, header: _Header) -> str:
-    if any(fold(_text(record, key)).rstrip(":") in SUMMARY_ROWS for key in header.labels):
+    if any(is_total(_text(record, key)) for key in header.labels):
         return "it sums up other rows"
     return "it has no loss" if fold(_text(record, header.known["loss"])) in NO_LOSS else ""
 
@@ -185,8 +213,10 @@ def _numbers(path: epath.Path, records: Sequence[Row], key: str, role: str) -> l
         short = re.fullmatch(r"(.*\d) ?([kmbgt])", text, re.IGNORECASE) if role != "loss" else None
         cells.append(short[1] if short else text)
         units.append(UNITS[short[2].lower()] if short else 1)
-    values = [value * unit for value, unit in zip(tables.parse_numbers(cells, wheres), units, strict=True)]
-    for where, value in zip(wheres, values, strict=True):
+    values = [value * unit for value, unit in zip(parse_numbers(cells, wheres), units, strict=True)]
+    for where, cell, value in zip(wheres, cells, values, strict=True):
+        if role != "loss" and value < 1000 and re.fullmatch(r"[1-9][0-9]{2}\.[0-9]{3}", cell):
+            raise UserError(f"{where}: {cell} is no whole count. Write it without separators, or as 1.3B.")
         if not 0 < value < 1e40:
             raise UserError(f"{where}: {value:g} must be above 0 and below 1e40.")
     return values
@@ -212,11 +242,12 @@ def _separating(
     A column is a swept setting if its values recur and it differs between runs of one size and length.
     """
     found, unused = [], []
+    groups = (_spelt_alike([_text(record, key) for record, _ in usable]) for key in chosen)
+    runs = list(zip(((row.params, row.tokens) for _, row in usable), *groups, strict=True))
     for key in header.others:
-        values = [fold(_text(record, key)) for record, _ in usable]
+        values = _spelt_alike([_text(record, key) for record, _ in usable])
         if key in chosen or "seed" in fold(key) or len(set(values)) == 1:
             continue
-        runs = [(row.params, row.tokens, *(_text(record, k) for k in chosen)) for record, row in usable]
         tells_apart = len(set(zip(runs, values, strict=True))) > len(set(runs))
         recurs = 2 * len(set(values)) <= len(values)
         if fold(key) in DATA_COLUMNS or (recurs and tells_apart):

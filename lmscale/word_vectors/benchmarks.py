@@ -1,20 +1,17 @@
 """Word similarity and analogies. Items with a word outside the vocabulary are left out, and coverage is reported."""
 
-import csv
 import logging
 import math
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from etils import epath
 
-from lmscale.data.numbers import parse_numbers
-from lmscale.data.reading import read_lines
 from lmscale.errors import UserError
 from lmscale.results import Score, Table
 from lmscale.training.validation import ratio
+from lmscale.word_vectors.benchmark_files import read_items
 from lmscale.word_vectors.settings import WordEvalSettings
 from lmscale.word_vectors.vectors import WordVectors
 
@@ -24,7 +21,6 @@ FILES = {"wordsim353": "wordsim353.tsv", "simlex999": "simlex999.txt", "analogie
 CANDIDATES = 300_000  # the most frequent words, among which an analogy's answer is sought, as in gensim
 SHOWN_WORDS, SHOWN_NEIGHBOURS = 12, 8
 _SCORES_AT_ONCE = 2**24
-_RATING = re.compile(r"[-+−]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?")
 
 
 @dataclass(frozen=True)
@@ -119,29 +115,4 @@ def _locate(task: str, data_dir: str | None) -> tuple[str, epath.Path]:
 
 
 def read_benchmark(name: str, path: epath.Path) -> Benchmark:
-    """Lines of two words and a rating, or of four words. Pairs may have a header, such as `Word 1,Word 2,Score`."""
-    lines = list(_cells(path))
-    first = next((i for i, (_, cells) in enumerate(lines) if cells[2:] and _RATING.fullmatch(cells[2])), None)
-    headers = [i for i in range(first or 0) if sum("word" in cell.lower() for cell in lines[i][1]) > 1]
-    lines = lines[headers[0] + 1 :] if headers else lines
-    width, form = (4, "four words") if first is None else (3, "two words and a rating")
-    if not lines:
-        raise UserError(f"{path} holds neither word pairs nor analogies.")
-    for where, cells in lines:
-        if len(cells) != width or not all(cells):
-            raise UserError(
-                f"{where}: expected {form}, but found {str(cells)[:200]}. A # makes a line a comment."
-            )
-    if first is None:
-        return Benchmark(name, [cells for _, cells in lines])
-    ratings = parse_numbers([cells[2] for _, cells in lines], [where for where, _ in lines])
-    return Benchmark(name, [cells[:2] for _, cells in lines], ratings)
-
-
-def _cells(path: epath.Path) -> Iterator[tuple[str, list[str]]]:
-    """Without empty lines, comments and the analogies' section names."""
-    for number, line in enumerate(read_lines(path), 1):
-        if (line := line.strip().rstrip(",;\t ")) and not line.lstrip('"').startswith(("#", ":")):
-            delimiter = next((mark for mark in "\t;," if line.count(mark) > 1), " ")
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            yield f"{path}, line {number}", [cell.strip() for cell in cells]
+    return Benchmark(name, *read_items(path))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from etils import epath
 
+from lmscale import files
 from lmscale.errors import UserError
 from lmscale.word_vectors.ngrams import buckets_of
 from lmscale.word_vectors.settings import VectorSettings
@@ -83,18 +84,13 @@ class WordVectors:
 
     def save(self, path: epath.PathLike, binary: bool = False) -> None:
         """In word2vec's text or binary format. Nine digits bring every float32 back exactly."""
-        path = epath.Path(path)
-        partial, numbers = (
-            path.with_name(f".{path.name}.partial"),
-            b" ".join([b"%.9g"] * self.matrix.shape[1]),
-        )
-        with partial.open("wb") as file:
+        numbers = b" ".join([b"%.9g"] * self.matrix.shape[1])
+        with files.writing(path) as file:
             file.write(b"%d %d\n" % self.matrix.shape)
             for word, row in zip(self.words, self.matrix.astype("<f4", copy=False), strict=True):
                 file.write(
                     b"%s %s\n" % (word.encode(), row.tobytes() if binary else numbers % (*row.tolist(),))
                 )
-        partial.replace(path)
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

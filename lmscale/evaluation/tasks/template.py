@@ -1,10 +1,12 @@
 """The prompt of a user's task: text with {fields}, the last of which is the answer."""
 
 import json
+import re
 import string
 from dataclasses import dataclass
 from typing import Any
 
+from lmscale.data.cells import is_missing, text_of
 from lmscale.errors import UserError
 from lmscale.evaluation.task import Row
 
@@ -39,13 +41,15 @@ def parse_template(text: str, source: str) -> Template:
     def refuse(problem: str) -> UserError:
         return UserError(f"{source} {problem}. Write it like '{EXAMPLE}' (see docs/tasks.md).")
 
-    description, rule, body = text.rpartition("\n---\n")
+    description, rule, body = re.sub(r"\n---[ \t]+\n", "\n---\n", text).rpartition("\n---\n")
     try:
         parsed = list(string.Formatter().parse(body.rstrip()))
     except ValueError as error:
         raise refuse("has an unmatched brace; a literal one is doubled") from error
     pieces, literal = [], ""
-    for before, name, choices, _ in parsed:
+    for before, name, choices, conversion in parsed:
+        if conversion:
+            raise refuse(f"has !{conversion} in a field, which means nothing here")
         literal += before
         if name is not None:
             pieces.append((literal, name.strip(), choices or ""))
@@ -69,11 +73,11 @@ def parse_template(text: str, source: str) -> Template:
 
 def cell(value: Any, name: str) -> str:
     """A field as text, without the spaces around it."""
-    if isinstance(value, list | dict):
+    if isinstance(value, list | dict | bytes):
         raise TypeError(f"{name!r} holds a {type(value).__name__} where a text or a number is needed")
-    if value is None:
+    if is_missing(value):
         return ""
-    return (json.dumps(value) if isinstance(value, bool) else str(value)).strip()
+    return (json.dumps(value) if isinstance(value, bool) else text_of(value)).strip()
 
 
 def cells(value: Any, name: str) -> list[str]:

@@ -9,21 +9,19 @@ from typing import Any
 from etils import epath
 
 from lmscale.data import sources as corpora
-from lmscale.data.delimited import fold
-from lmscale.data.reading import open_text
-from lmscale.data.tables import record_format
+from lmscale.data.answers import SPREADSHEET_ERROR, Choices, by_text, check_classes, label_key, only_reading
+from lmscale.data.cells import fold, list_in
+from lmscale.data.reading import MissingFieldError, read_record
+from lmscale.data.tables import is_typed, placed_rows, record_format
+from lmscale.data.tfds_records import tfds_rows
 from lmscale.errors import UserError
 from lmscale.evaluation import matching
 from lmscale.evaluation.methods import Choose, Generate
 from lmscale.evaluation.settings import EvalSettings
 from lmscale.evaluation.task import Form, Item, Row, Rows, Task, blaming, multiple_choice, open_answer
-from lmscale.evaluation.tasks.sources import records
 from lmscale.evaluation.tasks.template import ALL_ANSWERS, EXAMPLE, Template, cell, cells, parse_template
 
 MOST_CLASSES = 200
-
-# From an answer and the choices, by field, to the index of the right one; None if it names none.
-Reading = Callable[[str, list[tuple[str, str]]], int | None]
 
 
 def is_user_task(name: str) -> bool:
@@ -34,55 +32,69 @@ def is_user_task(name: str) -> bool:
 class _Files:
     read_test: Callable[[], Rows]
     read_train: Callable[[], Rows] | None
+    is_typed: bool = True
     draws_spare = False
 
     def test(self, data_dir: str | None) -> tuple[Rows, str]:
-        return self.read_test(), ""
+        return _with_hint(self.read_test()), ""
 
     def train(self, data_dir: str | None) -> tuple[Rows | None, str]:
-        return self.read_train() if self.read_train else None, ""
+        return _with_hint(self.read_train()) if self.read_train else None, ""
 
     def all_rows(self) -> Rows:
-        return itertools.chain(self.read_test(), self.train(None)[0] or ())
+        return itertools.chain(self.test(None)[0], self.train(None)[0] or ())
+
+
+def _with_hint(rows: Rows) -> Rows:
+    try:
+        yield from rows
+    except MissingFieldError as error:
+        raise UserError(
+            f"{error} Name its own fields in eval.template, as in '{{country}}: {{city}}'."
+        ) from error
 
 
 def user_task(name: str, settings: EvalSettings) -> Task:
     if name.startswith("tfds:"):
         stem, template = name.removeprefix("tfds:"), _template(settings, None)
-        dataset = corpora.locate(name, settings.data_dir).dataset
-        data = _Files(lambda: _tfds_rows(name, dataset), None)
+        source = corpora.locate(name, settings.data_dir)
+        data = _Files(lambda: tfds_rows(source, template.fields), None)
     else:
         path = epath.Path(name).expanduser()
         if not path.exists():
             raise UserError(f"eval.tasks: there is no file {path}.")
-        stem, extension = re.split(r"(\.\w+(?:\.gz)?)$", path.name, flags=re.IGNORECASE)[:2]
+        stem, extension = _name_parts(path)
         template = _template(settings, path.with_name(f"{stem}.template"))
-        train = path.with_name(f"{stem}.train{extension}")
+        train = _demonstrations(path, stem, extension)
         data = _Files(
-            lambda: records(path, required=template.fields),
-            (lambda: records(train, required=template.fields)) if train.exists() else None,
+            lambda: placed_rows(path, template.fields),
+            (lambda: placed_rows(train, template.fields)) if train else None,
+            is_typed(path),
         )
     form = (_choice_form if template.choices else _open_form)(template, data)
     return Task(re.sub(r"[^\w.-]+", "_", stem), data, form)
 
 
+def _name_parts(path: epath.Path) -> list[str]:
+    return re.split(r"(\.\w+(?:\.gz)?)$", path.name, flags=re.IGNORECASE)[:2]
+
+
+def _demonstrations(path: epath.Path, stem: str, extension: str) -> epath.Path | None:
+    """In the task's own format or, failing that, in any other."""
+    if (same := path.with_name(f"{stem}.train{extension}")).exists():
+        return same
+    others = (other for other in path.parent.iterdir() if record_format(other))
+    return min((other for other in others if _name_parts(other)[0] == f"{stem}.train"), key=str, default=None)
+
+
 def _template(settings: EvalSettings, file: epath.Path | None) -> Template:
+    text, source = settings.template or EXAMPLE, "eval.template"
     if settings.template is None and file is not None and file.exists():
-        with open_text(file) as stream:
-            return parse_template(stream.read(), str(file))
-    # A shell passes \n on as two characters.
-    return parse_template((settings.template or EXAMPLE).replace("\\n", "\n"), "eval.template")
-
-
-def _tfds_rows(name: str, dataset: Any) -> Iterator[tuple[str, Row]]:
-    def plain(value: Any) -> Any:
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if isinstance(value, list):
-            return [plain(member) for member in value]
-        return value.decode() if isinstance(value, bytes) else value
-
-    for number, record in enumerate(dataset, 1):
-        yield f"{name}, record {number}", {field: plain(value) for field, value in record.items()}
+        text, source = read_record(file), str(file)
+        if "\n" in text.strip():
+            return parse_template(text, source)
+    # A shell passes \n on as two characters, and a file of one line may be a copy of such a command.
+    return parse_template(text.replace("\\n", "\n"), source)
 
 
 def _question(template: Template, row: Row) -> str:
@@ -111,46 +123,49 @@ def _open_form(template: Template, data: _Files) -> Form:
         text = f"{template.own_words(row)} {answers[0]}"
         return open_answer(_question(template, row), answers, gap=template.gap, text=text)
 
+    if not data.is_typed:
+        _check_spelt_answers(template, data)
     longest, stop = 0, "\n"
     for place, answers in _each(data, lambda row: _answers(template, row)):
         for answer in answers:
             if "\n\n" in answer:
                 raise UserError(f"{place}: the answer holds an empty line, which ends the model's output.")
-            longest, stop = (
-                max(longest, len(answer.encode(errors="replace"))),
-                "\n\n" if "\n" in answer else stop,
-            )
+            longest, stop = max(longest, len(answer.encode())), "\n\n" if "\n" in answer else stop
     lenient = matching.best_of("exact_match_normalized", matching.equal(matching.answer_words))
     # No token is shorter than a byte. The spare ones show whether the model stops after the answer.
     method = Generate((matching.VERBATIM, lenient, matching.F1), longest + len(template.gap) + 2, (stop,))
     return Form(item, method, template.description)
 
 
-def _index(answer: str, names: list[str]) -> int | None:
-    """The name as it is spelt or, failing that, in another letter case."""
-    folded = [fold(name) for name in names]
-    if answer in names:
-        return names.index(answer)
-    return folded.index(fold(answer)) if fold(answer) in folded else None
-
-
-_READINGS: dict[str, Reading] = {
-    "the choice's text": lambda answer, choices: _index(answer, [text for _, text in choices]),
-    "the choice's field": lambda answer, choices: _index(answer, [field for field, _ in choices]),
-    "a letter": lambda answer, choices: _index(answer, [chr(ord("A") + n) for n in range(len(choices))]),
-    "a number from 0": lambda answer, choices: _index(answer, [str(n) for n in range(len(choices))]),
-    "a number from 1": lambda answer, choices: _index(answer, [str(n + 1) for n in range(len(choices))]),
-}
+def _check_spelt_answers(template: Template, data: _Files) -> None:
+    """In CSV and TSV, where a list and a failed formula look like any text."""
+    first, all_lists = "", True
+    for place, row in data.test(None)[0]:
+        if SPREADSHEET_ERROR.fullmatch(answer := row[template.answer].strip()):
+            raise UserError(f"{place}: the answer {answer} is a spreadsheet's error. Correct or remove it.")
+        members = list_in(answer) or [None]
+        first, all_lists = first or place, all_lists and all(isinstance(member, str) for member in members)
+    if first and all_lists:
+        raise UserError(
+            f"From {first} on, {template.answer!r} could be lists of accepted answers, or texts to be written "
+            "with their brackets. Save the task as JSONL, which tells them apart."
+        )
 
 
 def _choice_form(template: Template, data: _Files) -> Form:
     classes = _classes(template, data) if template.choices == (ALL_ANSWERS,) else None
 
-    def options(row: Row) -> tuple[str, list[tuple[str, str]]]:
-        choices = classes or [(name, text) for name in template.choices for text in cells(row[name], name)]
+    def listed(value: Any) -> Any:
+        """A lone field can only be meant as a list, also where a CSV file spells one."""
+        return (len(template.choices) == 1 and list_in(value)) or value
+
+    def options(row: Row) -> tuple[str, Choices]:
+        choices = classes or [
+            (name, text) for name in template.choices for text in cells(listed(row[name]), name)
+        ]
         return cell(row[template.answer], template.answer), choices
 
-    reading = _READINGS["the choice's text"] if classes else _only_reading(_each(data, options))
+    reading = by_text if classes else only_reading(_each(data, options))
 
     def item(row: Row) -> Item:
         answer, choices = options(row)
@@ -167,37 +182,18 @@ def _choice_form(template: Template, data: _Files) -> Form:
     return Form(item, Choose(), template.description)
 
 
-def _classes(template: Template, data: _Files) -> list[tuple[str, str]]:
+def _classes(template: Template, data: _Files) -> Choices:
     classes: dict[str, str] = {}
-    for place, (answer, *_) in _each(data, lambda row: _answers(template, row)):
-        classes.setdefault(fold(answer), answer)
-        if len(classes) > MOST_CLASSES:
-            raise UserError(
-                f"{place}: {template.answer!r} has over {MOST_CLASSES} different values, too many to choose "
-                f"from. Drop the :{ALL_ANSWERS} from the template to have the model write the answer."
-            )
-    return sorted(classes.items())
 
+    def labels() -> Iterator[tuple[str, str]]:
+        for place, (answer, *_) in _each(data, lambda row: _answers(template, row)):
+            classes.setdefault(label_key(answer), answer)
+            if len(classes) > MOST_CLASSES:
+                raise UserError(
+                    f"{place}: {template.answer!r} has over {MOST_CLASSES} different values, too many to choose "
+                    f"from. Drop the :{ALL_ANSWERS} from the template to have the model write the answer."
+                )
+            yield place, answer
 
-def _only_reading(rows: Iterator[tuple[str, tuple[str, list[tuple[str, str]]]]]) -> Reading:
-    """The way of naming the right choice that fits every row, unless two fit and disagree."""
-    fitting = dict(_READINGS)
-    disputes: dict[tuple[str, str], str] = {}
-    for place, (answer, choices) in rows:
-        picked = {name: reading(answer, choices) for name, reading in fitting.items()}
-        if all(index is None for index in picked.values()):
-            raise UserError(
-                f"{place}: the answer {answer[:80]!r} names none of the choices. Every row's answer must be "
-                f"{' or '.join(fitting)}."
-            )
-        fitting = {name: fitting[name] for name, index in picked.items() if index is not None}
-        for one, other in itertools.combinations(fitting, 2):
-            if picked[one] != picked[other]:
-                disputes.setdefault((one, other), f"{place}: the answer {answer[:80]!r}")
-    for pair in itertools.combinations(fitting, 2):
-        if pair in disputes:
-            raise UserError(
-                f"{disputes[pair]} could be {' or '.join(pair)}, and no row tells which. "
-                "Write the answers as letters, or as the choices' texts."
-            )
-    return next(iter(fitting.values()))
+    check_classes(labels(), "give the choices in a field, as in {answer:options}")
+    return sorted((fold(answer), answer) for answer in classes.values())

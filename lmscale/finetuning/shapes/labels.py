@@ -1,22 +1,36 @@
 """Names of classes and tags, which match whatever their letter case."""
 
+import re
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from lmscale.data.delimited import fold
+from lmscale.data.cells import fold
 from lmscale.errors import UserError
 
 MOST_LABELS = 2000
+CHUNK_TAG = re.compile("O|[BIESLU]-.+")
 
 
 def distinct(labels: Iterable[str]) -> tuple[str, ...]:
     """Sorted, with whole numbers by their value."""
-    spelt = {fold(label): label for label in sorted(set(labels))}
+    counts = Counter(labels)
+
+    def merit(label: str) -> tuple[int, bool, str]:
+        """Entities are scored by their tags' spelling, so one stray b-per must not set that of all."""
+        as_tag = counts[label] if CHUNK_TAG.fullmatch(label) else 0
+        return as_tag, unicodedata.is_normalized("NFKC", label), label
+
+    def place(label: str) -> tuple[int, str]:
+        return label.isdecimal() * len(label), " ".join(label.split()).casefold()
+
+    spelt = {fold(label): label for label in sorted(counts, key=merit)}
     if len(spelt) > MOST_LABELS:
         raise UserError(
             f"There are {len(spelt):,} different labels; the limit is {MOST_LABELS:,}. "
             "Check columns.label, or set task=number or task=text."
         )
-    return tuple(spelt[name] for name in sorted(spelt, key=lambda name: (name.isdecimal() * len(name), name)))
+    return tuple(sorted(spelt.values(), key=place))
 
 
 def speller(labels: Sequence[str], numbered: Sequence[str]) -> Callable[[str, str], str]:

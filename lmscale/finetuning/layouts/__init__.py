@@ -1,0 +1,1 @@
+"""The layouts in which the field keeps tagged words, answers in passages and multiple choices."""
