@@ -187,8 +187,7 @@ class Start:
         wanted = nn.unbox(jax.eval_shape(self.settings.imitation.init_projections, jax.random.key(0)))
         if not (wanted and self.student and self.origin and (folder := self.origin.source.run_folder)):
             return {}
-        checkpoint = checkpoints.latest(folder / "best") or checkpoints.latest(folder / "checkpoints")
-        assert checkpoint
+        checkpoint = checkpoints.kept(folder)
         stored = checkpoints.restore_params(checkpoint, self.origin.model, None, self.origin.weights.params)
         return {
             name: jax.tree.map(np.asarray, own)

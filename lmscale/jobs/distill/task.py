@@ -186,4 +186,6 @@ JOB = TrainingJob(
     finetune.local_inputs,
     defaults,
     finetune.scored_with,
+    defaults_follow=("task", "stage", "trained", "from_scratch", "files.student"),
+    keeps_best=True,
 )
