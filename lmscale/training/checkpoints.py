@@ -1,7 +1,6 @@
 """Finding and reading Orbax checkpoints. They hold whole arrays by name, so any mesh can read them."""
 
 import contextlib
-import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from lmscale.models.settings import ModelSettings
 from lmscale.models.transformer import abstract_params
 from lmscale.models.weights import Weights
 from lmscale.parallel.sharding import shardings_of
+from lmscale.training.orbax_errors import cause_of, orbax_silenced
 from lmscale.training.step import TrainState
 
 # On a disk Orbax takes the suffix off a folder's name once it is complete; in a bucket it adds the file.
@@ -178,26 +178,6 @@ def _load(checkpoint: _Opened, wanted: dict[str, Any]) -> dict[str, Any]:
             if name in loaded and checksum(loaded[name]) != expected:
                 raise ValueError(f"the values in {name}/ are not those that were saved")
         return loaded
-
-
-@contextlib.contextmanager
-def orbax_silenced() -> Iterator[None]:
-    """It logs a failure with several tracebacks, and then raises it as well."""
-
-    def from_elsewhere(record: logging.LogRecord) -> bool:
-        return "/orbax/" not in record.pathname
-
-    logging.getLogger("absl").addFilter(from_elsewhere)
-    try:
-        yield
-    finally:
-        logging.getLogger("absl").removeFilter(from_elsewhere)
-
-
-def cause_of(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from orbax.checkpoint import v1 as ocp
 from lmscale import files
 from lmscale.parallel import hosts
 from lmscale.training import checkpoints
+from lmscale.training.orbax_errors import cause_of, orbax_silenced
 from lmscale.training.step import TrainState
 
 # Orbax would give up after 20 minutes, in which one host may not get a large model into a bucket.
@@ -97,14 +98,14 @@ class Saver:
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
-            with checkpoints.orbax_silenced():
+            with orbax_silenced():
                 yield
         except Exception as error:  # Orbax passes on whatever its storage layer raised.
             for remnant in self._folder.glob(f"*{checkpoints.UNFINISHED}") if hosts.is_primary() else ():
                 with contextlib.suppress(OSError):
                     remnant.rmtree()
             full = next((number for number in files.NO_ROOM if os.strerror(number) in str(error)), None)
-            cause = os.strerror(full) if full else checkpoints.cause_of(error)
+            cause = os.strerror(full) if full else cause_of(error)
             failure = OSError(
                 f"Could not write a checkpoint in {self._folder} ({cause}). "
                 "Earlier ones are intact: repeat the command to resume."
