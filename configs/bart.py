@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from lmscale.families import family
+from lmscale.families import denoising_family
 
 STEPS = 500_000
 
@@ -31,15 +31,4 @@ def get_config(argument: str = "") -> ConfigDict:
             "train": {"schedule": "linear", "warmup_fraction": 30_000 / STEPS, "final_rate": 0.0},
         },
     }
-    # Short rows and many steps, or it would end before the decoder has learnt to read its source.
-    tiny = {
-        "model": {"layers": 1, "encoder_layers": 1},
-        "data": {"tokenizer": "bpe", "vocab_size": 512},
-        "train": {"length": 32, "steps": 1600, "validate_every": 200},
-        "paper": {
-            "model": {"dropout": 0.0},
-            "optimizer": {"learning_rate": 2e-3},
-            "train": {"warmup_fraction": 0.1},
-        },
-    }
-    return family("bart", argument, SIZES, shared, tiny=tiny, trial={"data": tiny["data"]}, prompted=False)
+    return denoising_family("bart", argument, SIZES, shared, tiny_steps=1600)

@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from lmscale.families import family
+from lmscale.families import denoising_family
 
 # These two, and the batch, are this config's own choices.
 STEPS, WARMUP_STEPS = 500_000, 4000
@@ -30,15 +30,4 @@ def get_config(argument: str = "") -> ConfigDict:
             "train": {"schedule": "inverse_sqrt", "warmup_fraction": WARMUP_STEPS / STEPS},
         },
     }
-    # Short rows and many steps, or it would end before the decoder has learnt to read its source.
-    tiny = {
-        "model": {"layers": 1, "encoder_layers": 1},
-        "data": {"tokenizer": "bpe", "vocab_size": 512},
-        "train": {"length": 32, "steps": 1200, "validate_every": 200},
-        "paper": {
-            "model": {"dropout": 0.0},
-            "optimizer": {"learning_rate": 2e-3},
-            "train": {"warmup_fraction": 0.1},
-        },
-    }
-    return family("mass", argument, SIZES, shared, tiny=tiny, trial={"data": tiny["data"]}, prompted=False)
+    return denoising_family("mass", argument, SIZES, shared, tiny_steps=1200)

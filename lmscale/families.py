@@ -39,6 +39,29 @@ def family(
     return config
 
 
+def denoising_family(
+    name: str,
+    argument: str,
+    sizes: Mapping[str, Mapping[str, Any]],
+    shared: Mapping[str, Any],
+    tiny_steps: int,
+) -> ConfigDict:
+    """For an encoder-decoder that restores text."""
+    data = {"tokenizer": "bpe", "vocab_size": 512}
+    # Short rows and many steps, or it would end before the decoder has learnt to read its source.
+    tiny = {
+        "model": {"layers": 1, "encoder_layers": 1},
+        "data": data,
+        "train": {"length": 32, "steps": tiny_steps, "validate_every": 200},
+        "paper": {
+            "model": {"dropout": 0.0},
+            "optimizer": {"learning_rate": 2e-3},
+            "train": {"warmup_fraction": 0.1},
+        },
+    }
+    return family(name, argument, sizes, shared, tiny=tiny, trial={"data": data}, prompted=False)
+
+
 def _cut_down(
     name: str, argument: str, sizes: Mapping[str, Mapping[str, Any]], shared: Mapping[str, Any]
 ) -> ConfigDict:

@@ -8,9 +8,10 @@ from jaxtyping import Array, Float, Int
 
 from lmscale.models.attention import Visibility
 from lmscale.models.heads import init_heads
-from lmscale.models.parts import merge, split
+from lmscale.models.parts import split
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.models.transformer import Params, Transformer, init_params, output_table
+from lmscale.nested import merge
 from lmscale.objectives.base import Batch, Variables
 from lmscale.objectives.cross_entropy import chunk_tokens, token_losses
 
@@ -78,8 +79,3 @@ def sums_by_text(rows: Batch, values: Float[Array, "rows length"]) -> Float[Arra
     places = jnp.arange(values.shape[1])
     inside = (rows["first"][..., None] <= places) & (places <= rows["last"][..., None])
     return jnp.where(inside, values[:, None, None], 0).sum(-1)
-
-
-def states_at(states: Float[Array, "rows length width"], places: Int[Array, "rows ..."]) -> Array:
-    flat = places.reshape(len(places), -1, 1)
-    return jnp.take_along_axis(states, flat, axis=1, mode="clip").reshape(*places.shape, -1)

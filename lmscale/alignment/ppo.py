@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from lmscale.alignment.policy import Decoder, Policy, states_at
+from lmscale.alignment.policy import Decoder, Policy
 from lmscale.data.corpus import PADDING
 from lmscale.evaluation.network import padded
-from lmscale.models.heads import apply_head
+from lmscale.models.heads import apply_head, states_at
 from lmscale.models.transformer import Params
 from lmscale.objectives.base import Batch, Term, Variables
 from lmscale.objectives.causal_lm import CausalLM

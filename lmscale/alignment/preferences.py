@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from lmscale.alignment.policy import Decoder, Policy, states_at, sums_by_text
-from lmscale.models.heads import apply_head
+from lmscale.alignment.policy import Decoder, Policy, sums_by_text
+from lmscale.models.heads import apply_head, states_at
 from lmscale.models.transformer import Params
 from lmscale.objectives.base import Batch, Tally, Term, Variables
 

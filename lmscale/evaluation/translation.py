@@ -9,9 +9,9 @@ import numpy as np
 from lmscale.errors import require_positive
 from lmscale.evaluation.metrics import estimate, value
 from lmscale.evaluation.model import Model
+from lmscale.evaluation.overlap import bleu_for, corpus_metric
 from lmscale.evaluation.search import choose_strategy
 from lmscale.evaluation.task import open_answer
-from lmscale.evaluation.tasks.writing import corpus_metric
 from lmscale.results import Score
 
 MORE_TOKENS = 50  # than the source has, as in Vaswani et al. (2017)
@@ -49,7 +49,7 @@ def score_translations(
     """BLEU and chrF, each beside what a copy of the source scores."""
     items = [open_answer(source, [wanted]) for source, wanted in zip(sources, references, strict=True)]
     groups, scores = np.arange(len(items)), []
-    for metric in map(corpus_metric, ("bleu", "chrf")):
+    for metric in (bleu_for(references), corpus_metric("chrf")):
         assert metric.measure is not None
         ours, copied = (
             np.array(list(map(metric.measure, texts, items))) for texts in (translations, sources)

@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import json
 import pathlib
-import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -91,23 +90,17 @@ class Trial:
 def _code_fingerprint() -> str:
     """A corrected metric or scorer must not inherit the numbers of the faulty one."""
     package = pathlib.Path(__file__).parent.parent
-    patterns = ("evaluation/**/*.py", "models/*.py", "hub/*.py", "data/tokenizer.py")
+    patterns = ("evaluation/**/*.py", "models/*.py", "hub/**/*.py", "data/*tokenizer*.py", "data/framing.py")
     sources = sorted(source for pattern in patterns for source in package.glob(pattern))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
 def saving(records: Iterable[Record], path: epath.Path) -> Iterator[Record]:
     """Passes the records on. The file appears only once it holds them all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as raw, gzip.GzipFile("", "wb", 6, raw, mtime=0) as stream:
-            for record in records:
-                stream.write(json.dumps(record).encode() + b"\n")
-                yield record
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with files.writing(path) as raw, gzip.GzipFile("", "wb", 6, raw, mtime=0) as stream:
+        for record in records:
+            stream.write(json.dumps(record).encode() + b"\n")
+            yield record
 
 
 def read_records(path: epath.Path) -> Iterator[Record]:

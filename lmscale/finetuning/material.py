@@ -1,7 +1,7 @@
 """A task made ready for one model: its shape, and each split's items and examples."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -53,8 +53,19 @@ class Material:
         return files.fingerprint([[(item.texts, item.answer) for item in items] for items in splits])
 
     def scores(self, split: str, said: Sequence[Any], protocol: str) -> list[Score]:
+        """If it shares examples with the training set, the headline is also given without them."""
+        items = self.items[split]
+        scores = self._scores(split, items, said, protocol)
+        clean = unseen(self.items, split)
+        if 0 < len(clean) < len(items):
+            of_clean = self._scores(split, [items[i] for i in clean], [said[i] for i in clean], protocol)
+            (headline,) = (score for score in of_clean if score.primary)
+            scores.append(dataclasses.replace(headline, metric=f"{self.metric}_clean", primary=False))
+        return scores
+
+    def _scores(self, split: str, items: Sequence[Item], said: Sequence[Any], protocol: str) -> list[Score]:
         """Named as the task is, with what follows "dev" or with the split's whole name."""
-        items, shape = self.items[split], self.shape
+        shape = self.shape
         name = self.task.name + (split.removeprefix(DEV) if split.startswith(DEV) else f"_{split}")
         protocol += "+excerpt" * (split in self.partial)
         groups, scores = shape.groups(items), []
@@ -71,6 +82,12 @@ class Material:
                 )
             )
         return scores
+
+
+def unseen(items: Mapping[str, Sequence[Item]], split: str) -> list[int]:
+    """The places of the split's examples whose texts are not in the training set."""
+    trained = {item.texts for item in items.get(TRAIN, ())}
+    return [index for index, item in enumerate(items[split]) if item.texts not in trained]
 
 
 def load_material(
@@ -104,9 +121,25 @@ def load_material(
                 f"{cut:,} of the {len(items[name]):,} examples in the {name} set were cut to fit "
                 f"train.length={template.length}."
             )
-    return Material(
-        task, shape, template, items, examples, _metric(task, settings, shape, items), notes, partial
-    )
+    metric = _metric(task, settings, shape, items)
+    for name in (name for name in items if name not in (TRAIN, PREDICT)):
+        notes += _cautions(shape, template, items, name, metric)
+    return Material(task, shape, template, items, examples, metric, notes, partial)
+
+
+def _cautions(
+    shape: Shape, template: Template, items: Mapping[str, Sequence[Item]], split: str, metric: str
+) -> Iterator[str]:
+    """What makes a split's scores higher or lower than the model deserves."""
+    count = len(items[split])
+    if repeated := count - len(unseen(items, split)):
+        without = f" {metric}_clean is scored without them." * (repeated < count)
+        yield f"{repeated:,} of the {count:,} examples in the {split} set are in the training set too.{without}"
+    if overlong := shape.overlong(items[split], template):
+        yield (
+            f"{overlong:,} of the {count:,} answers in the {split} set are longer than a prediction may be: "
+            "raise answer_tokens."
+        )
 
 
 def _labels(

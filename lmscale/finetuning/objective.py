@@ -16,6 +16,7 @@ from lmscale.models.heads import apply_head, init_heads
 from lmscale.models.layers import Named
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.models.transformer import Params, Trace, encode, init_params, output_table
+from lmscale.nested import merge
 from lmscale.objectives.base import Batch, Tally, Term, Variables
 from lmscale.objectives.cross_entropy import IGNORED, chunk_tokens, row_losses, summed_cross_entropy
 from lmscale.objectives.seq2seq import decoder_states
@@ -66,7 +67,7 @@ class TaskObjective:
         return self.shape.logits(head, states, {**rows, "summary": rows[self.summary]})
 
     def terms(self, variables: Variables, batch: Batch, key: Array) -> tuple[dict[str, Term], None]:
-        params, keys, terms = parts.merge(variables.frozen, variables.params), jax.random.split(key), {}
+        params, keys, terms = merge(variables.frozen, variables.params), jax.random.split(key), {}
         states = self.states(params, batch, keys[0])
         if self.shape.head:
             losses, counts = self.shape.losses(self.logits(params, states, batch, keys[1]), batch)
@@ -79,7 +80,7 @@ class TaskObjective:
 
     def held_out(self, variables: Variables, batch: Batch) -> tuple[Tally, Array | None]:
         """The task's own loss, and the head's logits."""
-        params = parts.merge(variables.frozen, variables.params)
+        params = merge(variables.frozen, variables.params)
         states = self.states(params, batch).astype(jnp.float32)
         if self.shape.head:
             logits = self.logits(params, states, batch)

@@ -122,6 +122,11 @@ class Packing:
         return rows
 
 
+def length_unit(platform: str, elsewhere: int = 8) -> int:
+    """What a row's length should be a multiple of. The TPU's flash kernel takes no other."""
+    return 128 if platform == "tpu" else elsewhere
+
+
 def deal(sizes: np.ndarray, batch_size: int, steps: int, seed: int) -> Int[np.ndarray, "steps batch_size"]:
     """Each step's examples, longest first. An epoch has each once, and is filled up with PADDING.
 

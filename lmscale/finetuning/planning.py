@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lmscale.errors import UserError
-from lmscale.finetuning.packing import Example, Packing
+from lmscale.finetuning.packing import Example, Packing, length_unit
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.parallel.mesh import Machine, MeshSettings, choose_shape
 from lmscale.scaling.accounting import Workload
@@ -15,6 +15,12 @@ from lmscale.training.settings import TrainSettings
 
 MOST_EXAMPLES = 10**8  # in all the steps of a run, whose order is held in memory
 _FOR_A_CORPUS = "ramp_from ramp_fraction short_length short_fraction validation_tokens"
+
+
+def refuse_corpus_settings(train: TrainSettings) -> None:
+    for name in _FOR_A_CORPUS.split():
+        if getattr(train, name) != getattr(TrainSettings, name):
+            raise UserError(f"train.{name} is for pre-training on a corpus: leave it out.")
 
 
 def plan_packed(
@@ -32,9 +38,6 @@ def plan_packed(
 
     The run lasts as `train` says, or else for `epochs`.
     """
-    for name in _FOR_A_CORPUS.split():
-        if getattr(train, name) != getattr(TrainSettings, name):
-            raise UserError(f"train.{name} is for pre-training on a corpus: leave it out.")
     per_epoch = math.ceil(len(examples) / train.batch_size)
     per_token = _flops_per_token(workload, examples)
     tokens = train.tokens or (train.flops or 0) / per_token
@@ -46,7 +49,13 @@ def plan_packed(
         )
     shards = choose_shape(model, mesh, machine, train.batch_size).batch_shards
     packing = Packing(
-        examples, train.batch_size, steps, seed, shards=shards, unit=_unit(machine), width=model.width
+        examples,
+        train.batch_size,
+        steps,
+        seed,
+        shards=shards,
+        unit=length_unit(machine.platform),
+        width=model.width,
     )
     length = max(packing.length, packing.source_length)
     in_rows = replace(
@@ -68,7 +77,7 @@ def spent(plan: Plan, packing: Packing, step: int) -> Spent:
 def pack_once(plan: Plan, examples: Sequence[Example]) -> tuple[Packing, int]:
     """Examples that are only to be scored, and how many of their rows to compute at once."""
     per_call = plan.micro_batch * plan.schedule.length
-    packing = Packing(examples, 64, unit=_unit(plan.machine), width=plan.model.width)
+    packing = Packing(examples, 64, unit=length_unit(plan.machine.platform), width=plan.model.width)
     return packing, max(1, per_call // max(packing.length, packing.source_length)) * plan.shape.batch_shards
 
 
@@ -77,10 +86,6 @@ def execution_for(execution: Execution, packing: Packing) -> Execution:
     return (
         replace(execution, most_segments=packing.most_segments) if execution.platform == "gpu" else execution
     )
-
-
-def _unit(machine: Machine) -> int:
-    return 128 if machine.platform == "tpu" else 8
 
 
 def _size(examples: Sequence[Example]) -> int:

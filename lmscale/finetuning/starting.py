@@ -13,10 +13,10 @@ from lmscale.finetuning.objective import MIX
 from lmscale.finetuning.shapes.base import Shape
 from lmscale.finetuning.shapes.number import Number
 from lmscale.models.heads import POOLED
-from lmscale.models.parts import merge
 from lmscale.models.settings import ModelSettings
 from lmscale.models.transformer import Params
 from lmscale.models.weights import Weights
+from lmscale.nested import merge
 from lmscale.objectives.base import Variables
 
 
@@ -60,12 +60,12 @@ def kept_heads(
 
 
 def fresh_parameters(wanted: Variables, given: Variables) -> list[str]:
-    """Those that start at random. Only heads, adapters and LoRA may, and only if they are trained and so saved."""
+    """The parts that start at random. Only heads, adapters and LoRA may, and only if they are trained and so saved."""
     has, needs, trained = (
         {name: x.shape for name, x in traverse_util.flatten_dict(nn.unbox(tree), sep="/").items()}
         for tree in (merge(*given[:2]), merge(*wanted[:2]), wanted.params)
     )
-    fresh = [name for name in trained if name not in has and re.search("^heads/|_adapter/|/lora_", name)]
+    fresh = {name: part for name in trained if name not in has and (part := _added_part(name))}
     differences = [
         f"{name} is {has.get(name, 'absent')} there and {needs.get(name, 'absent')} here"
         for name in sorted(has | needs)
@@ -77,4 +77,10 @@ def fresh_parameters(wanted: Variables, given: Variables) -> list[str]:
             f"The base is another model than model.* describes: {'; '.join(differences[:4])}{more}. "
             "Leave those settings out, or set from_scratch=True."
         )
-    return fresh
+    return list(dict.fromkeys(fresh.values()))
+
+
+def _added_part(name: str) -> str | None:
+    if name.startswith("heads/"):
+        return f"the {name.split('/')[1]} head"
+    return "the adapters" if "_adapter/" in name else "LoRA" if "/lora_" in name else None

@@ -11,6 +11,7 @@ from lmscale.errors import UserError, require_positive
 from lmscale.finetuning.settings import TaskSettings
 from lmscale.finetuning.splits import read_splits
 from lmscale.finetuning.tasks import find_task
+from lmscale.jobs import plan as planning
 from lmscale.jobs import pretrain
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.configuring.run_settings import RunSettings
@@ -44,6 +45,13 @@ class Settings(RunSettings):
     finetune: ProbeSettings = field(default_factory=ProbeSettings)
 
 
+def show_plan(request: Request, target: str | None) -> int:
+    """`--plan`. Fine-tuning starts from the runs and their tokenizer, so it cannot be planned before them."""
+    code = planning.show(pretrain.JOB, _pretraining(request), target)
+    print("This is the pre-training alone. Each run is then fine-tuned on each of finetune.tasks.")
+    return code
+
+
 def run(request: Request) -> int:
     if any(name.startswith("sweep.finetune.") for name in request.overrides):
         raise UserError("finetune.* cannot be swept here: sweep configs/finetune.py over the finished runs.")
@@ -54,9 +62,7 @@ def run(request: Request) -> int:
     for task, values in tasks.items():  # now, so that a missing file costs no pre-training
         read_splits(find_task(task), build(TaskSettings, values), trains=True)
 
-    config = {name: value for name, value in request.config.items() if name != "finetune"}
-    overrides = {name: value for name, value in request.overrides.items() if not name.startswith("finetune.")}
-    code = run_sweep(pretrain.JOB, replace(request, config=config, overrides=overrides), stage_of="lineage")
+    code = run_sweep(pretrain.JOB, _pretraining(request), stage_of="lineage")
     tuned: dict[str, epath.Path] = {}
     if bases := hosts.from_primary(lambda: _pretrained(request.workdir)):
         config = _recipe(settings) | {
@@ -66,6 +72,12 @@ def run(request: Request) -> int:
         code = code or later_code
     conclude(request.workdir, list(tuned.values()))
     return code
+
+
+def _pretraining(request: Request) -> Request:
+    config = {name: value for name, value in request.config.items() if name != "finetune"}
+    overrides = {name: value for name, value in request.overrides.items() if not name.startswith("finetune.")}
+    return replace(request, config=config, overrides=overrides)
 
 
 def _task_settings(probe: ProbeSettings, task: str) -> Flat:

@@ -58,7 +58,7 @@ def refusal(name: str, plan: Plan) -> str:
     return (
         f"{name} does not fit: it needs {plan.needed_bytes / GIB:,.1f} GiB on each of {machine.devices} × "
         f"{machine.kind}, which can use {USABLE_SHARE * machine.memory_bytes / GIB:,.1f} of its "
-        f"{machine.memory_bytes / GIB:,.1f} GiB. Choose a smaller model or more devices; "
+        f"{machine.memory_bytes / GIB:,.1f} GiB. Choose a smaller model or train.batch_size, or more devices; "
         "--plan --target=v5p-128 shows what other hardware can hold."
     )
 

@@ -2,22 +2,16 @@
 
 import dataclasses
 import functools
-import glob
 import math
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
 from etils import epath
 
 from lmscale import files
-from lmscale.data import sources
-from lmscale.data.corpus import Corpus, check_source, prepare_corpus
+from lmscale.data.corpus import Corpus, check_source
 from lmscale.data.forms import check_font
-from lmscale.data.settings import DataSettings
-from lmscale.data.tokenizer import Tokenizer
 from lmscale.errors import UserError
 from lmscale.evaluation.model import Model
 from lmscale.evaluation.suite import Suite, load_suite
@@ -25,6 +19,7 @@ from lmscale.jobs import plan as planning
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.configuring.run_settings import RunSettings
 from lmscale.jobs.configuring.vocabulary import planned_model
+from lmscale.jobs.inputs import corpus_inputs, existing, shared_corpus
 from lmscale.jobs.running.course import MOST_VALIDATIONS, Course, Outcome, Snapshot, TrainingJob
 from lmscale.jobs.running.training import run_sweep
 from lmscale.models.parts import body
@@ -39,8 +34,6 @@ from lmscale.training.divergence import require_recovered
 from lmscale.training.logbook import Line
 from lmscale.training.loop import Spent
 from lmscale.training.plan import Plan, make_plan
-
-T = TypeVar("T")
 
 Settings = RunSettings
 # Validations along the way may score this many tokens for each one trained on: 1% of the compute.
@@ -140,41 +133,13 @@ def courses(runs: Mapping[str, RunSettings], machine: Machine, workdir: epath.Pa
         check_source(data)
     planning.require_fits({name: plan_for(settings, machine) for name, settings in runs.items()})
     hosts.doing("loading tasks and text", may_take_long=True)
-    _suite.cache_clear()
+    _suite.cache_clear()  # A task's file may have changed since this process's last command.
     suites = {name: _suite(settings.eval) for name, settings in runs.items()}
     corpus_for = functools.cache(lambda data: shared_corpus(data, workdir))
     return {name: Pretraining(run, corpus_for(run.data), suites[name], machine) for name, run in runs.items()}
 
 
-_suite = functools.cache(load_suite)
-
-
-def shared_corpus(data: DataSettings, workdir: epath.Path, tokenizer: Tokenizer | None = None) -> Corpus:
-    return shared(functools.partial(prepare_corpus, tokenizer=tokenizer), data, workdir)
-
-
-def shared(prepare: Callable[..., T], data: Any, workdir: epath.Path) -> T:
-    """A cluster's machines come and go, so there one host tokenizes into the workdir, which all can read."""
-    if jax.process_count() == 1 and not files.is_remote(workdir):
-        return prepare(data)
-    hosts.from_primary(lambda: prepare(data, workdir / "tokens") is None)
-    hosts.doing("reading the tokens", may_take_long=True)
-    return prepare(data, workdir / "tokens")
-
-
-def corpus_inputs(data: DataSettings) -> list[str]:
-    """The paths on this machine that a corpus is read from."""
-    corpora = [name for name, _ in sources.parse_mixture(data.source)] + [
-        data.validation_source,
-        data.data_dir,
-        *data.lexicons.values(),
-    ]
-    named = [name for name in corpora if name and name != "builtin" and not name.startswith("tfds:")]
-    return [name for name in named if not files.is_remote(name)] + existing([data.tokenizer])
-
-
-def existing(names: Sequence[str | None]) -> list[str]:
-    return [name for name in names if name and glob.glob(os.path.expanduser(name))]
+_suite = functools.cache(load_suite)  # read once, for the courses and for `scored_with`
 
 
 def _local_inputs(settings: RunSettings) -> list[str]:

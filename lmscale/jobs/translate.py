@@ -22,7 +22,7 @@ from lmscale.jobs import plan as planning
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.configuring.run_settings import TrainingSettings
 from lmscale.jobs.configuring.vocabulary import planned_model
-from lmscale.jobs.pretrain import existing, shared
+from lmscale.jobs.inputs import existing, shared
 from lmscale.jobs.running.course import Course, Outcome, Snapshot, TrainingJob
 from lmscale.jobs.running.training import run_sweep
 from lmscale.models.settings import ModelSettings

@@ -15,7 +15,7 @@ from lmscale.errors import UserError
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.configuring.run_settings import TrainingSettings
 from lmscale.jobs.configuring.settings import Flat
-from lmscale.jobs.pretrain import corpus_inputs, existing, shared_corpus
+from lmscale.jobs.inputs import corpus_inputs, existing, shared_corpus
 from lmscale.jobs.running.course import Course, Outcome, Snapshot, TrainingJob
 from lmscale.jobs.running.training import run_sweep
 from lmscale.models.settings import Execution, ModelSettings
@@ -46,6 +46,8 @@ _SHARED = {"optimizer.learning_rate", *(f"train.{name}" for name in _TRAIN.split
 
 @dataclass(frozen=True)
 class Settings(TrainingSettings):
+    LENGTHS = ("objective.epochs", *BUDGETS)
+
     objective: VectorSettings = field(default_factory=VectorSettings)
     data: WordDataSettings = field(default_factory=WordDataSettings)
     eval: WordEvalSettings = field(default_factory=WordEvalSettings)
@@ -139,8 +141,6 @@ def defaults(known: Flat) -> Flat:
     for name in known:
         if name in foreign or (name.startswith(("train.", "optimizer.", "mesh.")) and name not in _SHARED):
             raise UserError(f"{name} does not apply to {method} vectors: leave it out.")
-    if known.get("objective.epochs") and any(map(known.get, BUDGETS)):
-        raise UserError(f"Give the run's length as only one of objective.epochs, {', '.join(BUDGETS)}.")
     return {
         "optimizer.learning_rate": 0.025,
         "train.schedule": "linear",

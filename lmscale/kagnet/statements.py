@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 
 from lmscale.data.corpus import PADDING
 from lmscale.finetuning.objective import TaskObjective
-from lmscale.finetuning.packing import Example, Packing
-from lmscale.finetuning.shapes.base import summaries
+from lmscale.finetuning.packing import Example, Packing, length_unit
+from lmscale.models.heads import states_at
 from lmscale.objectives.base import Batch
 
 logger = logging.getLogger(__name__)
@@ -25,11 +25,9 @@ def statement_vectors(
 ) -> Float[np.ndarray, "questions candidates width"]:
     """Zero where a question has fewer candidates. One device computes them."""
     logger.info("Encoding %s questions. Later runs reuse the result.", f"{len(examples):,}")
-    unit = 128 if encoder.execution.platform == "tpu" else 8
-    packing, params = (
-        Packing(examples, QUESTIONS_AT_ONCE, unit=unit, width=encoder.model.width),
-        jax.device_put(params),
-    )
+    unit = length_unit(encoder.execution.platform)
+    packing = Packing(examples, QUESTIONS_AT_ONCE, unit=unit, width=encoder.model.width)
+    params = jax.device_put(params)
     vectors = np.zeros((len(examples), packing.parts, encoder.model.width), np.float32)
     for step in range(packing.steps):
         rows = packing.rows(step * packing.rows_per_step + np.arange(packing.rows_per_step))
@@ -40,4 +38,4 @@ def statement_vectors(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _summaries(encoder: TaskObjective, params: Any, rows: Batch) -> Array:
-    return summaries(encoder.states(params, rows), {"summary": rows[encoder.summary]})
+    return states_at(encoder.states(params, rows), rows[encoder.summary])

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from lmscale.models.layers import ACTIVATIONS, Dense, Norm, dropout, weight
 from lmscale.models.settings import ModelSettings
@@ -81,6 +81,13 @@ def apply_head(
     if name in POOLED and model.pooler:
         states = ACTIVATIONS[model.pooler](run("pooler", states))
     return run(name, dropout(states.astype(jnp.float32), model.dropout, key))
+
+
+def states_at(states: Float[Array, "rows length ..."], places: Int[Array, "rows ..."]) -> Array:
+    """Each row's states at its own places. Zero at a place outside the row, such as padding's -1."""
+    return jax.vmap(lambda row, own: row.at[own].get(mode="fill", fill_value=0, wrap_negative_indices=False))(
+        states, places
+    )
 
 
 def masked_output(

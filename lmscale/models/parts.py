@@ -1,4 +1,4 @@
-"""Parameter trees cut into what is trained and what is frozen, and put together again."""
+"""Parameter trees cut into what is trained and what is frozen."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -8,6 +8,7 @@ from flax import traverse_util
 
 from lmscale.models.settings import ModelSettings
 from lmscale.models.transformer import Params
+from lmscale.nested import merge as merge
 
 Trained = Literal["all", "head", "adapters", "lora"]
 
@@ -31,13 +32,6 @@ def split(params: Params, trained: Trained) -> tuple[Params, Params | None]:
     parts = ({path: flat[path] for path in flat if (path in chosen) == wanted} for wanted in (True, False))
     own, rest = map(traverse_util.unflatten_dict, parts)
     return own, rest or None
-
-
-def merge(base: Params | None, over: Params | None) -> Params:
-    """`base` with the leaves of `over` added, or put in their place."""
-    return traverse_util.unflatten_dict(
-        traverse_util.flatten_dict(base or {}) | traverse_util.flatten_dict(over or {})
-    )
 
 
 def fold_lora(model: ModelSettings, params: Params) -> Params:

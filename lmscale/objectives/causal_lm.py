@@ -88,9 +88,7 @@ class NextToken(Method):
         return CausalLM(self.model, execution, tokenizer.vocab_size, tokenizer.end_id)
 
     def train_rows(self, numbers: np.ndarray, length: int, progress: float) -> Batch:
-        rows = self.corpus.train_rows(self.seed, length, np.maximum(numbers, 0))
-        rows[numbers == PADDING] = PADDING
-        return self.objective.make_batch(rows)
+        return self.objective.make_batch(self.text_rows(numbers, length))
 
     def held_out(self, most_tokens: int) -> HeldOut:
         rows = self.corpus.validation_rows(self.length, most_tokens)

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from lmscale.data.corpus import Corpus
+from lmscale.data.corpus import PADDING, Corpus
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.objectives.base import Batch, Validated
 from lmscale.objectives.settings import MODULES, ObjectiveSettings
@@ -41,6 +41,12 @@ class Method(abc.ABC):
     def last_stage(self) -> float:
         """The share of the run after which the task gets no harder."""
         return 0.0
+
+    def text_rows(self, numbers: np.ndarray, length: int) -> np.ndarray:
+        """The corpus's training rows of `length` + 1 tokens. A row that is numbered PADDING holds nothing else."""
+        rows = self.corpus.train_rows(self.seed, length, np.maximum(numbers, 0))
+        rows[numbers == PADDING] = PADDING
+        return rows
 
     @staticmethod
     @abc.abstractmethod

@@ -48,8 +48,7 @@ class Reconstruction(Method):
         return Seq2Seq(self.model, execution, self.corpus.tokenizer.vocab_size)
 
     def train_rows(self, numbers: np.ndarray, length: int, progress: float) -> Batch:
-        windows = self.corpus.train_rows(self.seed, self._text_length(length), np.maximum(numbers, 0))
-        windows[numbers == PADDING] = PADDING
+        windows = self.text_rows(numbers, self._text_length(length))
         return self._rows(windows, length, self.seed, _TRAINING, numbers)
 
     def held_out(self, most_tokens: int) -> HeldOut:

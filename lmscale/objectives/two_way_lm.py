@@ -74,9 +74,7 @@ class TwoWay(Method):
         return TwoWayLM(self.model, self.execution, self.corpus.tokenizer.vocab_size)
 
     def train_rows(self, numbers: np.ndarray, length: int, progress: float) -> Batch:
-        rows = self.corpus.train_rows(self.seed, length, np.maximum(numbers, 0))
-        rows[numbers == PADDING] = PADDING
-        return self.make_batch(rows)
+        return self.make_batch(self.text_rows(numbers, length))
 
     def held_out(self, most_tokens: int) -> HeldOut:
         batch = self.make_batch(self.corpus.validation_rows(self.length, most_tokens))
@@ -85,9 +83,8 @@ class TwoWay(Method):
 
     def make_batch(self, rows: Int[np.ndarray, "rows length_plus_one"]) -> Batch:
         """A word that is a run of bytes is read as one, and predicted as the unknown word."""
-        ends = ~self._continues[
-            rows[:, 1:]
-        ]  # the row's extra token only tells whether its last word is whole
+        # The row's extra token only tells whether its last word is whole.
+        ends = ~self._continues[rows[:, 1:]]
         rows = rows[:, :-1]
         words = np.where(self._continues[rows] | ~ends, whole_units.UNKNOWN, rows)
         opens = (rows == self.corpus.tokenizer.end_id) & self.isolate_documents

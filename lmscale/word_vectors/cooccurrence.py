@@ -55,12 +55,12 @@ def write_cells(path: epath.Path, chunks: Iterable[np.ndarray], window: int, par
     for sums in _chunk_sums(chunks, window):
         for part, piece in zip(paths, np.split(sums, np.searchsorted(sums["key"], borders)), strict=True):
             with open(part, "ab") as file:
-                piece.tofile(file)
+                file.write(piece.tobytes())
     with open(path, "wb") as file:
         for part in paths:
             sums = np.fromfile(part, _SUM)
             order = np.argsort(sums["key"], kind="stable")
-            _cells(_summed(sums["key"][order], sums["count"][order])).tofile(file)
+            file.write(_cells(_summed(sums["key"][order], sums["count"][order])).tobytes())
             part.unlink()
         return file.tell() // CELL.itemsize
 

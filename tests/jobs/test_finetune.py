@@ -138,8 +138,7 @@ def test_a_mix_of_frozen_layers_learns_a_new_task_and_saves_only_itself(root, en
     assert scores(folder)["classes", "acc"].value == 1 and not changed_since(encoder, folder)
     weights = find_model(folder).read_weights(None)
     assert weights.labels == ("False", "True") and np.ptp(weights.heads["mix"]["weights"]) > 0
-    fresh = "heads/classes/bias, heads/classes/kernel, heads/mix/scale, heads/mix/weights"
-    assert f"start at random: {fresh}." in caplog.text
+    assert "starts at random: the classes head, the mix head." in caplog.text
 
 
 def test_a_decoder_learns_to_write_and_to_stop_with_lora(root):
@@ -164,7 +163,8 @@ def test_a_decoder_learns_to_write_and_to_stop_with_lora(root):
         ({"model.layers": 2}, "layers/attention/key/bias is (1, 32) there and (2, 32) here"),
         ({"model.qk_norm": True}, "layers/attention/key_norm/scale is absent there"),
         ({"model.bias": False}, "there and absent here"),
-        ({"trained": "head", "model.adapter_width": 4}, "attention_adapter/down/bias is absent there"),
+        ({"trained": "head", "model.adapter_width": 4}, "is for trained=adapters, but this is head"),
+        ({"model.lora_rank": 4}, "is for trained=lora, but this is all"),
         ({"epochs": 0}, "has no head"),
         ({"epochs": 2, "train.steps": 5}, "only one of epochs"),
         ({"stride": 4}, "stride does not apply"),

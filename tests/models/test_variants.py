@@ -13,9 +13,10 @@ from lmscale.models.attention import Visibility
 from lmscale.models.block import Source
 from lmscale.models.heads import init_heads
 from lmscale.models.layers import dropout
-from lmscale.models.parts import fold_lora, merge, split
+from lmscale.models.parts import fold_lora, split
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.models.transformer import abstract_params, encode, encoder_params, init_params
+from lmscale.nested import merge
 from lmscale.scaling.accounting import count_params
 from tests.trainers import assert_trees_close, noisy_params, random_rows
 

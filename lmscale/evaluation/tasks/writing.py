@@ -3,32 +3,15 @@
 import functools
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from etils import epath
 
 from lmscale.evaluation.methods import Generate
-from lmscale.evaluation.metrics import Metric
+from lmscale.evaluation.overlap import corpus_metric, rouge_metrics
 from lmscale.evaluation.task import Form, Item, Row, Task, open_answer
 from lmscale.evaluation.tasks.sources import Hub, Local, Published, aligned, lines, reshaped
 
 _LANGUAGES = {"fr": "French", "en": "English"}
-
-
-@functools.cache
-def _sacrebleu(name: str) -> Any:
-    import sacrebleu.metrics
-
-    return getattr(sacrebleu.metrics, name.upper())()
-
-
-def corpus_metric(name: str) -> Metric:
-    """From 0 to 100. Its counts per sentence are kept, so that it can be resampled and taken of a subset."""
-    return Metric(
-        name,
-        lambda said, item: _sacrebleu(name)._extract_corpus_statistics([said], [item.answers[:1]])[0],
-        lambda sums: _sacrebleu(name)._compute_score_from_stats(sums.tolist()).score,
-    )
 
 
 def _read_pairs(french: epath.Path, english: epath.Path) -> Iterator[tuple[str, Row]]:
@@ -66,17 +49,6 @@ def _wmt14(source: str, target: str) -> Task:
     )
 
 
-@functools.cache
-def _rouge_scorer(name: str) -> Any:
-    from rouge_score import rouge_scorer
-
-    return rouge_scorer.RougeScorer([name], use_stemmer=True)
-
-
-def _rouge(name: str) -> Metric:
-    return Metric(name, lambda said, item: _rouge_scorer(name).score(item.answers[0], said)[name].fmeasure)
-
-
 def _first_three_sentences(text: str) -> str:
     return " ".join(re.split(r"(?<=[.!?])\s+|(?<=[.!?][\"”])\s+", text.strip())[:3])
 
@@ -92,7 +64,7 @@ def _article_row(row: Row) -> Row:
     return {"article": row["turns"][0].removeprefix("Summarize: "), "highlights": row["reference"][0]}
 
 
-ROUGE = tuple(map(_rouge, ("rouge1", "rouge2", "rougeL")))
+ROUGE = rouge_metrics()
 _sampled = functools.partial(Generate, ROUGE, 100, beams=1, top_k=2, extract=_first_three_sentences)
 _SPEC_BENCH = "spec_bench_summarization.jsonl"
 

@@ -50,7 +50,12 @@ class Shape(abc.ABC):
     @abc.abstractmethod
     def encode(self, items: Sequence[Item], template: Template) -> Encoded: ...
 
+    def overlong(self, items: Sequence[Item], template: Template) -> int:
+        """How many of the answers have more tokens than a prediction may."""
+        return 0
+
     def logits(self, head: Head, states: Float[Array, "rows length width"], rows: Batch) -> Array:
+        """`rows["summary"]` has the place that stands for each text."""
         return head(states)
 
     @abc.abstractmethod
@@ -77,15 +82,6 @@ class Shape(abc.ABC):
     def groups(self, items: Sequence[Item]) -> np.ndarray:
         """Items of one group are one sample in a standard error."""
         return np.arange(len(items))
-
-
-def summaries(
-    states: Float[Array, "rows length width"], rows: Batch
-) -> Float[Array, "rows slots parts width"]:
-    """The state that stands for each text; zero where there is none."""
-    places = rows["summary"]
-    taken = jnp.take_along_axis(states, jnp.maximum(places, 0).reshape(len(places), -1, 1), axis=1)
-    return jnp.where(places[..., None] >= 0, taken.reshape(*places.shape, -1), 0)
 
 
 def tallied(losses: Array, real: Array) -> Tally:

@@ -20,6 +20,7 @@ from lmscale.finetuning.packing import Example
 from lmscale.finetuning.records import Item, Split, Usual, label_of, read_items, text_of
 from lmscale.finetuning.shapes import base
 from lmscale.finetuning.template import Template
+from lmscale.models.heads import states_at
 from lmscale.objectives.base import Batch, Tally
 
 USUAL = Usual(
@@ -61,7 +62,7 @@ class Choice(base.Shape):
         return base.Encoded(examples, cut)
 
     def logits(self, head: base.Head, states: Array, rows: Batch) -> Array:
-        return jnp.where(rows["first"] >= 0, head(base.summaries(states, rows))[..., 0], -1e30)
+        return jnp.where(rows["first"] >= 0, head(states_at(states, rows["summary"]))[..., 0], -1e30)
 
     def losses(self, logits: Array, rows: Batch) -> Tally:
         return base.tallied(base.cross_entropy(logits, rows["label"]), rows["example"] >= 0)

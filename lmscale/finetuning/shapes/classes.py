@@ -15,6 +15,7 @@ from lmscale.finetuning.packing import Example
 from lmscale.finetuning.records import Item, Split, Usual, label_of, read_items, text_of
 from lmscale.finetuning.shapes import base, labels
 from lmscale.finetuning.template import Template
+from lmscale.models.heads import states_at
 from lmscale.objectives.base import Batch, Tally
 from lmscale.objectives.method import unigram_loss
 
@@ -60,7 +61,7 @@ class WholeText(base.Shape):
         return base.Encoded(examples, cut)
 
     def logits(self, head: base.Head, states: Array, rows: Batch) -> Array:
-        return head(base.summaries(states, rows).sum(2))
+        return head(states_at(states, rows["summary"]).sum(2))
 
 
 @dataclass(frozen=True)

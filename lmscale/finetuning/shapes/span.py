@@ -56,10 +56,11 @@ class Span(base.Shape):
         passages = dict(zip(distinct, template.encode_with_places(distinct), strict=True))
         questions = template.encode([item.texts[0] for item in items])
         most, examples = min(QUESTION_TOKENS, template.room(2) // 2), []
+        cut = {index for index, question in enumerate(questions) if len(question) > most}
         for index, (item, question) in enumerate(zip(items, questions, strict=True)):
             ids, starts, stops = passages[item.texts[1]]
             room = template.room(2) - len(question[:most])
-            step = min(self.stride, room)
+            step, whole = min(self.stride, room), not item.answer
             for first in range(0, max(len(ids) - room, 0) + step, step):
                 part = slice(first, first + room)
                 text = template.joined([question[:most], ids[part]], starts=starts[part], stops=stops[part])
@@ -69,9 +70,15 @@ class Span(base.Shape):
                     covered = (stops > start) & (starts < start + len(answer))
                     if covered[part].sum() == covered.sum() > 0:
                         inside = (text["stops"] > start) & (text["starts"] < start + len(answer))
-                        ends = np.flatnonzero(inside)[[0, -1]].tolist()
+                        ends, whole = np.flatnonzero(inside)[[0, -1]].tolist(), True
                 examples.append(template.example([text], item=index, label=ends, nowhere=nowhere))
-        return base.Encoded(examples, sum(len(question) > most for question in questions))
+            if not whole:  # Every window cuts its answer.
+                cut.add(index)
+        return base.Encoded(examples, len(cut))
+
+    def overlong(self, items: Sequence[Item], template: Template) -> int:
+        shortest = [min((text for text, _ in item.answer), key=len) for item in items if item.answer]
+        return sum(len(ids) > self.answer_tokens for ids in template.encode(shortest))
 
     def losses(self, logits: Array, rows: Batch) -> Tally:
         first, last, places = rows["first"], rows["last"], jnp.arange(logits.shape[1])

@@ -12,8 +12,8 @@ from lmscale.data.framing import Frame
 from lmscale.errors import UserError
 from lmscale.evaluation.matching import VERBATIM
 from lmscale.evaluation.model import Model
+from lmscale.evaluation.overlap import bleu_for, rouge_metrics
 from lmscale.evaluation.task import open_answer
-from lmscale.evaluation.tasks.writing import ROUGE, corpus_metric
 from lmscale.finetuning import metrics
 from lmscale.finetuning.packing import Example
 from lmscale.finetuning.records import Item, Split, Usual, read_items, text_of
@@ -39,6 +39,7 @@ USUAL = Usual(
     ),
     ("completion", "output", "target", "response", "answer", "summary", "highlights", "translation", "label"),
 )
+ROUGE = rouge_metrics(any_script=True)
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,9 @@ class Generation(base.Shape):
             cut += read < len(prompt) or written < len(answer)
         return base.Encoded(examples, cut)
 
+    def overlong(self, items: Sequence[Item], template: Template) -> int:
+        return sum(len(ids) > self.answer_tokens for ids in template.encode([item.answer for item in items]))
+
     def losses(self, logits: Array, rows: Batch) -> Tally:
         raise NotImplementedError("the objective scores targets through the output layer")
 
@@ -106,9 +110,8 @@ class Generation(base.Shape):
 
     def measures(self, items: Sequence[Item], said: Sequence[str]) -> metrics.Measures:
         true = [open_answer("", [item.answer.strip()]) for item in items]
-        return metrics.of_texts(
-            (*ROUGE[::-1], corpus_metric("bleu"), VERBATIM), [text.strip() for text in said], true
-        )
+        wanted = *ROUGE[::-1], bleu_for([item.answer for item in items]), VERBATIM
+        return metrics.of_texts(wanted, [text.strip() for text in said], true)
 
 
 def _prompts(items: Sequence[Item], has_encoder: bool) -> list[str]:

@@ -24,9 +24,10 @@ from lmscale.evaluation.model import Model
 from lmscale.evaluation.suite import load_suite
 from lmscale.finetuning import planning
 from lmscale.finetuning.packing import Packing, by_example
-from lmscale.jobs.alignment.settings import AlignmentSettings, PolicySettings, Start, stage_defaults
+from lmscale.jobs.alignment.settings import AlignmentSettings, PolicySettings, stage_defaults
+from lmscale.jobs.alignment.start import Start
 from lmscale.jobs.configuring.settings import flatten
-from lmscale.jobs.pretrain import existing
+from lmscale.jobs.inputs import existing
 from lmscale.jobs.running.course import Course, Outcome, Snapshot, TrainingJob
 from lmscale.models.weights import Weights
 from lmscale.objectives.base import Batch, Variables
@@ -235,7 +236,10 @@ def _local_inputs(settings: Any) -> list[str]:
 
 def _scored_with(runs: Sequence[Any]) -> list[str]:
     def parts(settings: Any) -> list[Any]:
-        held_out = [settings.data.validation_items, identity_of(settings.data.validation_source)]
+        data = settings.data
+        held_out = [data.validation_items, identity_of(data.validation_source)]
+        if not data.validation_source and data.source != "builtin":
+            held_out.append(identity_of(data.source))  # The course's fingerprint has only its training share.
         if not isinstance(settings, PolicySettings):
             return [held_out, identity_of(settings.files.demonstrations)]
         task = settings.task and find_function(settings.task).fingerprint

@@ -18,10 +18,11 @@ from lmscale.alignment.splits import Item, load_split, trained_topics
 from lmscale.data.corpus import PADDING
 from lmscale.data.order import shuffled
 from lmscale.errors import UserError
+from lmscale.finetuning.packing import length_unit
 from lmscale.jobs.alignment.courses import PolicyStage, mean_score, stage_job
 from lmscale.jobs.alignment.ppo_settings import Settings
 from lmscale.jobs.configuring.request import Request
-from lmscale.jobs.pretrain import shared_corpus
+from lmscale.jobs.inputs import shared_corpus
 from lmscale.jobs.running.course import Snapshot
 from lmscale.jobs.running.training import run_sweep
 from lmscale.objectives.base import Batch
@@ -54,15 +55,12 @@ class Reinforcement(PolicyStage):
             raise UserError(
                 "Name the reward: --config.files.reward= a run of reward.py, a classifier or FILE.py:NAME."
             )
-        model, train, max_tokens = (
-            settings.model,
-            settings.train,
-            settings.sample.tokens_in(settings.model.context),
-        )
+        model, train = settings.model, settings.train
+        max_tokens = settings.sample.tokens_in(model.context)
         seen = self.start.seen | trained_topics(epath.Path(settings.files.reward).expanduser())
         self.split = load_split(settings.data, self.kind, self.start.framing(max_tokens), seen)
         longest = max(len(ids) for _, ids in (*self.split.training, *self.split.held_out)) + max_tokens - 1
-        unit = 128 if machine.platform == "tpu" else 4
+        unit = length_unit(machine.platform, elsewhere=4)
         length = min(math.ceil(longest / unit) * unit, model.context)
         if not (train.steps or train.tokens or train.flops):
             rounds = math.ceil((settings.episodes or recipes.PAPER_LENGTH[self.name]) / settings.rollouts)
@@ -79,6 +77,7 @@ class Reinforcement(PolicyStage):
     def prepare(self, workdir: epath.Path) -> None:
         super().prepare(workdir)
         settings, length = self.settings, self.plan.schedule.length
+        self.refresh_every = settings.steps_per_round
         self.reward = find_reward(str(settings.files.reward), settings.reward_label)
         self.corpus = None
         if settings.data.pretraining.source:
@@ -93,11 +92,9 @@ class Reinforcement(PolicyStage):
             *(settings.clip, settings.value_weight, settings.pretraining_weight if mixed else 0),
         )
 
-    def refresh(self, snapshot: Snapshot) -> dict[str, np.ndarray] | None:
+    def refresh(self, snapshot: Snapshot) -> dict[str, np.ndarray]:
         settings, prompts = self.settings, self.split.training
-        done, within = divmod(snapshot.step, settings.steps_per_round)
-        if within:
-            return None
+        done = snapshot.step // settings.steps_per_round
         numbers = done * settings.rollouts + np.arange(settings.rollouts)
         chosen = [prompts[index] for index in shuffled(numbers, len(prompts), settings.seed, PROMPT_STREAM)]
         samples = self.answer(self.model_at(snapshot), chosen, sampling_keys(settings.seed, numbers))

@@ -5,11 +5,9 @@ from typing import Annotated
 
 from lmscale.alignment.settings import RecordSettings
 from lmscale.data.settings import DataSettings
-from lmscale.errors import UserError
+from lmscale.errors import UserError, require_positive
 from lmscale.jobs.alignment.settings import PolicyFiles, PolicySettings
-from lmscale.training.settings import TrainSettings
-
-_FOR_A_CORPUS = "ramp_from ramp_fraction short_length short_fraction validation_tokens isolate_documents"
+from lmscale.results import BUDGETS
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,8 @@ class PromptSettings(RecordSettings):
 
 @dataclass(frozen=True)
 class Settings(PolicySettings):
+    LENGTHS = ("episodes", *BUDGETS)
+
     episodes: Annotated[int | None, "Answers to sample in all; 256,000, unless `train` gives a length."] = (
         None
     )
@@ -45,9 +45,7 @@ class Settings(PolicySettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("rollouts", "passes", "clip", "pretraining_weight"):
-            if not getattr(self, name) > 0:
-                raise UserError(f"{name} must be above 0, not {getattr(self, name)}.")
+        require_positive("config", self, "rollouts passes clip pretraining_weight")
         if min(self.kl_weight, self.value_weight) < 0:
             raise UserError("kl_weight and value_weight cannot be negative.")
         if not (0 <= self.discount <= 1 and 0 <= self.gae_lambda <= 1):
@@ -58,9 +56,8 @@ class Settings(PolicySettings):
             )
         if self.sample.temperature < 1e-3:
             raise UserError("PPO learns from varied answers, so sample.temperature must be at least 0.001.")
-        for name in _FOR_A_CORPUS.split():
-            if getattr(self.train, name) != getattr(TrainSettings, name):
-                raise UserError(f"train.{name} is for pre-training on a corpus: leave it out.")
+        if self.train.isolate_documents:
+            raise UserError("train.isolate_documents is for pre-training on a corpus: leave it out.")
         text, usual = self.data.pretraining, DataSettings()
         if not text.source and (text != usual or self.pretraining_weight != Settings.pretraining_weight):
             raise UserError("The pre-training mix needs its text: set data.pretraining.source.")

@@ -16,7 +16,7 @@ from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.configuring.settings import Flat, fields_of, flatten, typed
 from lmscale.jobs.configuring.sweep import expand
 from lmscale.jobs.running.course import TrainingJob
-from lmscale.jobs.running.training import conclude, run_sweep
+from lmscale.jobs.running.training import conclude, run_stage
 from lmscale.parallel.mesh import this_machine
 
 JOBS = {job.name: job for job in (sft.JOB, reward.JOB, ppo.JOB, dpo.JOB)}
@@ -41,7 +41,33 @@ Settings = make_dataclass(
 )
 
 
+def show_plan(request: Request, target: str | None) -> int:
+    """`--plan`. Every stage has the shape and the tokenizer of the chain's base, so none need have run."""
+    for stage, own in _stages(request).items():
+        planning.show(JOBS[stage], own, target)
+        print()
+    return 0
+
+
 def run(request: Request) -> int:
+    stages = _stages(request)
+    for stage, own in stages.items():
+        _check(JOBS[stage], own, list(stages))
+    made: dict[str, str] = {}  # a stage's folder has another name if the workdir held that run already
+    for stage, own in stages.items():
+        links = {"base": made.get("sft"), "files.reward": made.get("reward") if stage == "ppo" else None}
+        config = {**own.config, **{name: folder for name, folder in links.items() if folder}}
+        code, folders = run_stage(JOBS[stage], replace(own, config=config), "rlhf")
+        if code:
+            break
+        made[stage] = str(next(iter(folders.values())))
+    runs = sorted(results.read_summaries(request.workdir), key=lambda run: list(JOBS).index(run.job))
+    conclude(request.workdir, [request.workdir / run.name for run in runs])
+    return code
+
+
+def _stages(request: Request) -> dict[str, Request]:
+    """In their order, each as if it started from the chain's base."""
     config, overrides = flatten(request.config), dict(request.overrides)
     own = {
         name: layer.pop(name) for layer in (config, overrides) for name in fields_of(Chain) if name in layer
@@ -54,23 +80,12 @@ def run(request: Request) -> int:
     _require_used(overrides, stages)
     layers = {stage: (_of_stage(stage, config), _of_stage(stage, overrides)) for stage in stages}
     _connect(request, layers)
-
-    def request_for(stage: str, base: str | None) -> Request:
-        config, overrides = layers[stage]
-        return replace(
-            request, config={**config, "base": base, "runs": [{"name": stage}]}, overrides=overrides
+    return {
+        stage: replace(
+            request, config=lower | {"base": chain.base, "runs": [{"name": stage}]}, overrides=upper
         )
-
-    for stage in stages:
-        _check(JOBS[stage], request_for(stage, chain.base), stages)
-    base, code = chain.base, 0
-    for stage in stages:
-        if code := run_sweep(JOBS[stage], request_for(stage, base), stage_of="rlhf"):
-            break
-        base = str(request.workdir / stage) if stage == "sft" else base
-    runs = sorted(results.read_summaries(request.workdir), key=lambda run: list(JOBS).index(run.job))
-    conclude(request.workdir, [request.workdir / run.name for run in runs])
-    return code
+        for stage, (lower, upper) in layers.items()
+    }
 
 
 def _check(job: TrainingJob, request: Request, stages: list[str]) -> None:

@@ -30,6 +30,8 @@ JOBS = {
     "lineage": "lineage",
     **{stage: f"alignment.{stage}" for stage in ("sft", "reward", "ppo", "dpo", "rlhf")},
 }
+# Those that only a stored run names.
+_STAGES = {"distill_general": "distill.general", "distill_task": "distill.task"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class ConfigFile:
 
 def job_module(name: str) -> ModuleType:
     """Imported late, so that --help and mistakes in flags need not wait for JAX."""
-    return importlib.import_module(f"lmscale.jobs.{JOBS.get(name, name)}")
+    return importlib.import_module(f"lmscale.jobs.{(JOBS | _STAGES).get(name, name)}")
 
 
 def packaged_names() -> list[str]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from operator import attrgetter
+from typing import Annotated, Any, ClassVar, Literal
 
 from lmscale.data.settings import DataSettings
 from lmscale.errors import UserError, require_positive
@@ -11,6 +12,7 @@ from lmscale.models.settings import ModelSettings
 from lmscale.objectives.settings import ObjectiveSettings
 from lmscale.parallel.mesh import MeshSettings
 from lmscale.report.settings import ReportSettings
+from lmscale.results import BUDGETS
 from lmscale.training.settings import OptimizerSettings, TrainSettings
 
 
@@ -33,6 +35,8 @@ class IsoflopSettings:
 class TrainingSettings:
     """What the runs of every job that trains have in common."""
 
+    LENGTHS: ClassVar[tuple[str, ...]] = BUDGETS  # the ways to say how long a run is
+
     seed: Annotated[int, "Decides the initial weights, the order of the data and dropout."] = 0
     train: TrainSettings = field(default_factory=TrainSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
@@ -42,6 +46,8 @@ class TrainingSettings:
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**31:
             raise UserError(f"seed must be from 0 to {2**31 - 1}, not {self.seed}.")
+        if sum(attrgetter(name)(self) is not None for name in self.LENGTHS) > 1:
+            raise UserError(f"Give the run's length as only one of {', '.join(self.LENGTHS)}.")
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,10 @@ def typed(cls: type, values: Mapping[str, Any]) -> Flat:
         try:
             converted[name] = _convert(value, fields[name].kind)
         except (ValueError, TypeError, InvalidOperation):
-            raise UserError(f"{name} must be {describe(fields[name].kind)}, not {value!r}.") from None
+            sweeps, is_list = "train.steps" in fields, typing.get_origin(fields[name].kind) is tuple
+            several = sweeps and not is_list and isinstance(value, str) and "," in value
+            hint = f" To try several values, write --config.sweep.{name}={value}." * several
+            raise UserError(f"{name} must be {describe(fields[name].kind)}, not {value!r}.{hint}") from None
     return converted
 
 

@@ -1,7 +1,7 @@
 """A config and its overrides, expanded into one set of settings for each run.
 
-Later layers win: defaults, the job's or recipe's, the config, the run's entry, the trial's cuts, the sweep,
-the command line.
+Later layers win: defaults, the job's or recipe's, the config, the run's entry, the trial's cuts, and last
+the sweep together with the command line.
 """
 
 import itertools
@@ -14,17 +14,17 @@ from typing import Any
 from lmscale import files
 from lmscale.errors import UserError
 from lmscale.jobs.configuring import isoflop
+from lmscale.jobs.configuring.idle import refuse_idle
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.configuring.run_settings import MODERN, RunSettings, modern_for_size
 from lmscale.jobs.configuring.settings import Flat, build, flatten, split_list, typed
 from lmscale.results import BUDGETS
 
 MOST_RUNS = 1000
-LENGTHS = (*BUDGETS, "epochs", "objective.epochs", "episodes")  # as the various jobs count them
 # Setting a name discards what lower layers said about these, which belonged with the value that it replaces.
-DISPLACES = {
-    **dict.fromkeys(LENGTHS, LENGTHS),
+DISPLACES: dict[str, tuple[str, ...]] = {
     "data.tokenizer": ("data.cased",),
+    "model.head_width": ("model.heads",),
     "train.warmup_fraction": ("train.warmup_steps",),
     "eval.tasks": ("eval.limit", "eval.start_token"),
 }
@@ -38,9 +38,7 @@ class Point:
     size: str
     settings: Any  # of its job's class
     swept: tuple[str, ...]  # names of the settings that the sweep varies
-    own: tuple[
-        str, ...
-    ]  # those, and the ones that its size sets: what other runs of the experiment need not share
+    own: tuple[str, ...]  # those, and what its size sets: what the experiment's other runs need not share
 
 
 def expand(
@@ -55,9 +53,8 @@ def expand(
     given_axes = _take(overrides, "sweep")
     if both := sorted(given_axes.keys() & overrides.keys()):
         raise UserError(f"{both[0]} is both set and swept on the command line: give one of the two.")
-    replaced = {other for name in (*overrides, *given_axes) for other in BUDGETS if name in BUDGETS} | set(
-        overrides
-    )
+    given = overrides | given_axes
+    replaced = {*overrides, *_displaced(cls, given)}
     axes = {name: values for name, values in config_axes.items() if name not in replaced} | given_axes
     layers = _Layers(cls, defaults, paper, flat, trial if request.is_trial else {}, overrides)
 
@@ -76,6 +73,8 @@ def expand(
     if repeated := [name for name in names if names.count(name) > 1]:
         raise UserError(f"The sweep has the run {repeated[0]} twice: name each size and value once.")
     flats = [flatten(asdict(point.settings)) for point in points]
+    if not request.is_trial:  # whose cuts idle what the full run would use
+        refuse_idle(cls, given, flats)
     varying = {name for name, value in flats[0].items() if any(flat[name] != value for flat in flats)}
     return [replace(point, own=tuple(sorted(varying.union(point.own)))) for point in points]
 
@@ -105,13 +104,7 @@ class _Layers:
         return _merge(self.cls, self._upper(entry, swept))[0]
 
     def _upper(self, entry: Flat, swept: Flat) -> list[tuple[Flat, bool]]:
-        return [
-            (self.config, False),
-            (entry, True),
-            (self.trial, False),
-            (swept, True),
-            (self.overrides, False),
-        ]
+        return [(self.config, False), (entry, True), (self.trial, False), (swept | self.overrides, False)]
 
     def resolve(self, entry: Flat, swept: Flat) -> tuple[Any, tuple[str, ...]]:
         entry = {name: value for name, value in entry.items() if name != "name"}
@@ -122,17 +115,22 @@ class _Layers:
         else:
             recipe = [(self.paper, "recipe" in swept), (entry_paper, True)]
         values, own = _merge(self.cls, [(self.defaults(known), False), *recipe, *self._upper(entry, swept)])
-        return build(self.cls, values), tuple(own)
+        return build(self.cls, values), (*own, *swept)
 
 
 def _merge(cls: type, layers: Sequence[tuple[Flat, bool]]) -> tuple[Flat, list[str]]:
     """Also names the values whose winning layer is marked True."""
     merged: dict[str, tuple[Any, bool]] = {}
     for layer, is_own in layers:
-        for name in itertools.chain.from_iterable(DISPLACES.get(name, ()) for name in layer):
+        for name in _displaced(cls, layer):
             merged.pop(name, None)
         merged |= {name: (value, is_own) for name, value in typed(cls, layer).items()}
     return {name: value for name, (value, _) in merged.items()}, [name for name in merged if merged[name][1]]
+
+
+def _displaced(cls: Any, layer: Flat) -> set[str]:
+    displaces = DISPLACES | dict.fromkeys(cls.LENGTHS, cls.LENGTHS)
+    return {other for name in layer for other in displaces.get(name, ())}
 
 
 def _take(flat: Flat, section: str) -> Flat:

@@ -23,9 +23,9 @@ from lmscale.finetuning.starting import fresh_parameters, kept_heads
 from lmscale.jobs.finetune.settings import FinetuneSettings
 from lmscale.jobs.running.base_model import find_base
 from lmscale.jobs.running.course import MOST_VALIDATIONS, Course, Outcome, Snapshot
-from lmscale.models import parts
 from lmscale.models.settings import Execution
 from lmscale.models.weights import Weights
+from lmscale.nested import merge
 from lmscale.objectives.base import Batch, Variables
 from lmscale.parallel import hosts
 from lmscale.parallel.mesh import Machine
@@ -77,18 +77,21 @@ class Finetuning(Course):
         self.notes = [*material.notes, *self._starting_notes()]
         if material.shape.head and self.trains:
             self.curves = [Curve("step", material.metric, "Step", f"Dev {material.metric}")]
-        self._best: tuple[float, int, dict[str, Seen]] | None = None
+        self._best: tuple[float, str, dict[str, Seen]] | None = None  # its merit, weights and predictions
 
     def _starting_notes(self) -> list[str]:
         wanted, given = jax.eval_shape(self.objective.init, jax.random.key(0)), self.starting_values()
-        fresh = ", ".join(fresh_parameters(wanted, given)) if given else "all"
+        fresh = (
+            fresh_parameters(wanted, given) if given else None
+        )  # It also refuses a base that does not fit.
         if not self.trains:
             return []
-        load = self.plan.workload
-        own = load.other_params
+        own, frozen = self.plan.workload.other_params, self.plan.workload.frozen_params
+        if fresh is None:
+            return [f"From scratch, all {own:,} parameters start at random and are trained.", CHOSEN]
         return [
             f"With trained={self.settings.trained}, {own:,} parameters are trained: "
-            f"{own / (own + load.frozen_params):.2%} of all. Those that start at random: {fresh or 'none'}.",
+            f"{own / (own + frozen):.2%} of all. What starts at random: {', '.join(fresh) or 'nothing'}.",
             CHOSEN,
         ]
 
@@ -124,7 +127,7 @@ class Finetuning(Course):
         if self.material.shape.head:
             scores += [score for split in seen for score in self._scores(split, seen[split].predictions)]
         if scores and (merit := self.merit(scores)) > (self._best[0] if self._best else -math.inf):
-            self._best = merit, snapshot.step, seen
+            self._best = merit, snapshot.weights_id(), seen
         return scores
 
     def merit(self, scores: Sequence[Score]) -> float:
@@ -134,7 +137,10 @@ class Finetuning(Course):
 
     def score(self, snapshot: Snapshot) -> Outcome:
         material, scores = self.material, []
-        known, self._best = self._best[2] if self._best and self._best[1] == snapshot.step else {}, None
+        known, self._best = (
+            self._best[2] if self._best and self._best[1] == snapshot.weights_id() else {},
+            None,
+        )
         model = self._model(snapshot) if isinstance(material.shape, Generation) else None
         for split in (name for name in material.items if name != TRAIN):
             if model and isinstance(material.shape, Generation):
@@ -150,11 +156,8 @@ class Finetuning(Course):
         return Outcome(scores, self._mix_table(snapshot))
 
     def _look(self, snapshot: Snapshot, split: str) -> Seen:
-        shape, items, examples = (
-            self.material.shape,
-            self.material.items[split],
-            self.material.examples[split],
-        )
+        material = self.material
+        shape, items, examples = material.shape, material.items[split], material.examples[split]
         packing, per_call = planning.pack_once(self.plan, examples)
         rows = packing.rows()
         tally, logits = snapshot.over_rows(TaskObjective.held_out, self.objective.on(packing), rows, per_call)
@@ -175,7 +178,7 @@ class Finetuning(Course):
         return self.material.scores(split, [own["prediction"] for own in predictions], protocol)
 
     def _model(self, snapshot: Snapshot) -> Model:
-        params = parts.merge(snapshot.variables.frozen, snapshot.variables.params)
+        params = merge(snapshot.variables.frozen, snapshot.variables.params)
         weights = Weights(self.plan.model, params, self.live_vocab, self.plan.execution.precision, "")
         return snapshot.stoppable(Model(weights, self.tokenizer, snapshot.mesh))
 

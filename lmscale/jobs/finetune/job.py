@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from etils import epath
 
@@ -12,13 +13,14 @@ from lmscale.data.reading import open_bytes
 from lmscale.errors import UserError
 from lmscale.finetuning.material import Material, load_material
 from lmscale.finetuning.settings import TaskSettings
+from lmscale.finetuning.splits import TEST, read_splits
 from lmscale.finetuning.starting import head_labels
 from lmscale.finetuning.tasks import find_task
 from lmscale.finetuning.template import Template
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.finetune.course import Finetuning, plan_for
 from lmscale.jobs.finetune.settings import FinetuneSettings, defaults
-from lmscale.jobs.pretrain import existing
+from lmscale.jobs.inputs import existing
 from lmscale.jobs.running.base_model import Base, find_base
 from lmscale.jobs.running.course import TrainingJob
 from lmscale.jobs.running.training import run_sweep
@@ -68,10 +70,18 @@ def scored_with(runs: Sequence[Settings]) -> list[str]:
         with open_bytes(path) as file:
             return [path.name, hashlib.sha256(file.read()).hexdigest()]
 
-    return [
-        files.fingerprint([name and digest(name) for name in (run.files.test, run.files.predict)])
-        for run in runs
-    ]
+    @functools.cache
+    def published_test(settings: TaskSettings) -> list[Any]:
+        if settings.files.test or not settings.files.data_dir or TEST not in find_task(settings.task).files:
+            return []
+        items = read_splits(find_task(settings.task), settings, trains=bool(settings.files.train)).items
+        return [(item.texts, item.answer) for item in items.get(TEST, ())]
+
+    def parts(run: Settings) -> list[Any]:
+        named = [name and digest(name) for name in (run.files.test, run.files.predict)]
+        return named + published_test(run.task_settings)
+
+    return [files.fingerprint(parts(run)) for run in runs]
 
 
 def local_inputs(settings: Settings) -> list[str]:
@@ -86,6 +96,8 @@ JOB = TrainingJob(
     local_inputs,
     defaults,
     scored_with,
+    defaults_follow=("task", "trained", "from_scratch"),
+    keeps_best=True,
 )
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 from lmscale import results
 from lmscale.errors import UserError
 from lmscale.finetuning.objective import Trained
+from lmscale.finetuning.planning import refuse_corpus_settings
 from lmscale.finetuning.settings import SHAPE_OPTIONS, TaskSettings
 from lmscale.finetuning.tasks import Task, find_task
 from lmscale.jobs.configuring.run_settings import TrainingSettings
@@ -26,6 +27,7 @@ RATES = {
     "adapters": 1e-3,
     "lora": 5e-4,
 }
+_ADDED = {"adapters": "adapter_width", "lora": "lora_rank"}  # the model's setting that each needs
 BERT_RECIPE = {
     "train.schedule": "linear",
     "train.warmup_fraction": 0.1,
@@ -38,6 +40,8 @@ BERT_RECIPE = {
 
 @dataclass(frozen=True)
 class FinetuneSettings(TaskSettings, TrainingSettings):
+    LENGTHS = ("epochs", *BUDGETS)
+
     base: Annotated[str, "The MODEL to start from."] = ""
     epochs: Annotated[
         float | None, "Passes over the examples; 3 by default. 0 scores and predicts with the model as it is."
@@ -54,12 +58,8 @@ class FinetuneSettings(TaskSettings, TrainingSettings):
     def __post_init__(self) -> None:
         TaskSettings.__post_init__(self)
         TrainingSettings.__post_init__(self)
+        refuse_corpus_settings(self.train)
         model, has_head = self.model, find_task(self.task).shape.head
-        budgets = [name for name in BUDGETS if getattr(self.train, name.removeprefix("train."))]
-        if len(budgets) + (self.epochs is not None) > 1:
-            raise UserError(
-                "Give the run's length as only one of epochs, train.steps, train.tokens and train.flops."
-            )
         if (self.epochs or 0) < 0 or self.lm_weight < 0:
             raise UserError("epochs and lm_weight cannot be negative.")
         if not self.trains and (self.trained != "all" or self.from_scratch or self.lm_weight):
@@ -77,7 +77,7 @@ class FinetuneSettings(TaskSettings, TrainingSettings):
             raise UserError(
                 "lm_weight is for a decoder whose body is trained, on any task but generated text."
             )
-        for trained, size in ("adapters", "adapter_width"), ("lora", "lora_rank"):
+        for trained, size in _ADDED.items():
             if self.trained == trained and not getattr(model, size):
                 raise UserError(f"trained={trained} needs model.{size}.")
 
@@ -109,14 +109,15 @@ def _brings_examples(known: Flat, base: Base) -> bool:
 
 def _for_training(known: Flat, model: ModelSettings) -> Flat:
     trained = known.get("trained", "all")
-    kind = (
-        "scratch"
-        if known.get("from_scratch")
-        else "decoder"
-        if model.causal and trained == "all"
-        else trained
+    for way, size in _ADDED.items():
+        if known.get(f"model.{size}") and not getattr(model, size) and trained != way:
+            raise UserError(
+                f"model.{size} is for trained={way}, but this is {trained}: set that, or leave it out."
+            )
+    kind = "decoder" if model.causal and trained == "all" else trained
+    rate = RATES["scratch" if known.get("from_scratch") else kind] * (
+        768 / known.get("model.width", model.width) if trained == "all" else 1
     )
-    rate = RATES[kind] * (768 / known.get("model.width", model.width) if trained == "all" else 1)
     return {
         "optimizer.learning_rate": float(f"{rate:.3g}"),
         "model.dropout": model.dropout or 0.1,

@@ -118,6 +118,8 @@ JOB = TrainingJob(
     finetune.local_inputs,
     defaults,
     finetune.scored_with,
+    defaults_follow=("task",),
+    keeps_best=True,
 )
 
 

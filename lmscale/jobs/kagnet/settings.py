@@ -26,6 +26,8 @@ _SHARED = {
 
 @dataclass(frozen=True)
 class KagNetSettings(TaskSettings, TrainingSettings):
+    LENGTHS = ("epochs", "train.steps")
+
     task: Annotated[str, "commonsenseqa, choice for your own files, or the built-in graph_only."] = (
         "commonsenseqa"
     )
@@ -40,8 +42,6 @@ class KagNetSettings(TaskSettings, TrainingSettings):
         TaskSettings.__post_init__(self)
         TrainingSettings.__post_init__(self)
         require_positive("config", self, "epochs")
-        if self.epochs and self.train.steps:
-            raise UserError("Give the run's length as only one of epochs and train.steps.")
         if self.task == builtin.NAME:
             if self.files != GraphFileSettings():
                 raise UserError(f"The task {builtin.NAME} brings its own files. For yours, set task=choice.")
