@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
-from lmscale.data.delimited import fold
+from lmscale.data.cells import fold
 from lmscale.errors import UserError
 
 SYSTEM, HUMAN, ASSISTANT = "\n\nSystem:", "\n\nHuman:", "\n\nAssistant:"

@@ -14,7 +14,7 @@ from lmscale.alignment.examples import Framing
 from lmscale.alignment.functions import ScoringFunction, find_function, names_function
 from lmscale.alignment.policy import Decoder
 from lmscale.alignment.preferences import rewards_at
-from lmscale.data.delimited import fold
+from lmscale.data.cells import fold
 from lmscale.encoder import Encoder
 from lmscale.errors import UserError
 from lmscale.evaluation.network import padded, power_of_two

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lmscale import files
-from lmscale.data.delimited import fold
+from lmscale.data.cells import fold
 from lmscale.errors import UserError
 from lmscale.evaluation.metrics import estimate, value
 from lmscale.finetuning.packing import Example

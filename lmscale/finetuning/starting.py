@@ -7,7 +7,7 @@ import jax
 from flax import linen as nn
 from flax import traverse_util
 
-from lmscale.data.delimited import fold
+from lmscale.data.cells import fold
 from lmscale.errors import UserError
 from lmscale.finetuning.objective import MIX
 from lmscale.finetuning.shapes.base import Shape

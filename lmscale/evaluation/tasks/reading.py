@@ -2,24 +2,17 @@
 
 import ast
 import itertools
-import json
 from collections.abc import Iterator
 
 from etils import epath
 
-from lmscale.data.reading import open_text
+from lmscale.data.json_records import json_entries
 from lmscale.evaluation import matching
 from lmscale.evaluation.matching import SPAN_SEPARATOR, SQUAD_METRICS, squad_words
 from lmscale.evaluation.methods import Choose, Generate
 from lmscale.evaluation.metrics import Metric
-from lmscale.evaluation.task import Form, Item, Row, Rows, Task, blaming, multiple_choice, open_answer
+from lmscale.evaluation.task import Form, Item, Row, Task, blaming, multiple_choice, open_answer
 from lmscale.evaluation.tasks.sources import Hub, Local, Published, records, reshaped
-
-
-def _entries(path: epath.Path) -> Rows:
-    """Of a file that is one JSON object with a list named `data`."""
-    with blaming(str(path)), open_text(path) as file:
-        return [(f"{path}, entry {number}", entry) for number, entry in enumerate(json.load(file)["data"], 1)]
 
 
 def _problems(row: Row) -> list[tuple[str, list[str], int]]:
@@ -90,7 +83,7 @@ SQUAD = Task(
             "squad",
             "dev-v2.0.json | xquad.en.json",
             "train-v2.0.json",
-            reshaped(_squad_rows, _entries),
+            reshaped(_squad_rows, json_entries),
             stand_ins=("xquad.en.json",),
         ),
     ),
@@ -144,7 +137,7 @@ def _published_conversation(entry: Row) -> Row:
 def _read_coqa(path: epath.Path) -> Iterator[tuple[str, Row]]:
     """CoQA's own JSON, or JSONL with one turn a line."""
     if ".jsonl" not in path.name:
-        yield from reshaped(_published_conversation, _entries)(path)
+        yield from reshaped(_published_conversation, json_entries)(path)
         return
     turns = records(path, required=["story", "question", "answers"])
     for story, found in itertools.groupby(turns, lambda placed: placed[1]["story"]):

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array
 
+from lmscale.data.cells import text_of
 from lmscale.errors import UserError
 from lmscale.finetuning import metrics
 from lmscale.finetuning.packing import Example
-from lmscale.finetuning.records import Item, Split, Usual, label_of, read_items, text_of
+from lmscale.finetuning.records import Item, Split, Usual, label_of, read_items
 from lmscale.finetuning.shapes import base, labels
 from lmscale.finetuning.template import Template
 from lmscale.models.heads import states_at

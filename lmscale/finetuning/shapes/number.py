@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array
 
-from lmscale.data.tables import parse_numbers
+from lmscale.data.cells import text_of
+from lmscale.data.numbers import parse_numbers
 from lmscale.errors import UserError
 from lmscale.finetuning import metrics
 from lmscale.finetuning.packing import Example
-from lmscale.finetuning.records import Item, Split, Usual, read_items, text_of
+from lmscale.finetuning.records import Item, Split, Usual, read_items
 from lmscale.finetuning.shapes import base
 from lmscale.finetuning.shapes.classes import TEXTS, WholeText
 from lmscale.objectives.base import Batch, Tally

@@ -1,30 +1,23 @@
 """An answer that is copied from a passage, as in SQuAD."""
 
-import dataclasses
-import functools
-import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from etils import epath
 from jaxtyping import Array
 
-from lmscale.data.tables import open_text, record_format
-from lmscale.errors import UserError
 from lmscale.evaluation.matching import SQUAD_METRICS
-from lmscale.evaluation.task import Row, blaming, open_answer
+from lmscale.evaluation.task import open_answer
 from lmscale.finetuning import metrics
+from lmscale.finetuning.layouts.spans import read_spans
 from lmscale.finetuning.packing import Example
-from lmscale.finetuning.records import Item, Split, Usual, read_items, text_of
+from lmscale.finetuning.records import Item, Split
 from lmscale.finetuning.shapes import base
 from lmscale.finetuning.template import Template
 from lmscale.objectives.base import Batch, Tally
 
-USUAL = Usual(("question + context", "question + passage", "question + text"), ("answers", "answer"))
 QUESTION_TOKENS = 64
 
 
@@ -43,13 +36,7 @@ class Span(base.Shape):
 
     @classmethod
     def read(cls, split: Split) -> Iterable[Item]:
-        if (
-            split.path
-            and record_format(split.path) == "json"
-            and (articles := _articles(split.path)) is not None
-        ):
-            split = dataclasses.replace(split, given=functools.partial(_questions, split.path, articles))
-        return read_items(split, USUAL, _convert)
+        return read_spans(split)
 
     def encode(self, items: Sequence[Item], template: Template) -> base.Encoded:
         distinct = list(dict.fromkeys(item.texts[1] for item in items))
@@ -122,47 +109,3 @@ class Span(base.Shape):
     def groups(self, items: Sequence[Item]) -> np.ndarray:
         passages: dict[str, int] = {}
         return np.array([passages.setdefault(item.texts[1], len(passages)) for item in items])
-
-
-def _articles(path: epath.Path) -> Any:
-    """None unless the file is one object in SQuAD's layout."""
-    with open_text(path) as file:
-        text = file.read()
-    try:
-        content, _ = json.JSONDecoder().raw_decode(text.lstrip())
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from error
-    return content.get("data") if isinstance(content, dict) else None
-
-
-def _questions(path: epath.Path, articles: Any) -> Iterator[tuple[str, Row]]:
-    with blaming(str(path)):
-        for paragraph in (paragraph for article in articles for paragraph in article["paragraphs"]):
-            for row in paragraph["qas"]:
-                yield f"{path}, question {row['id']}", {**row, "context": paragraph["context"]}
-
-
-def _convert(row: Row, texts: list[Any], given: Any) -> tuple[list[str], Any]:
-    """Answers come as SQuAD lists them, as the hub does, or as one plain text."""
-    if len(texts) != 2:
-        raise ValueError("it needs a question and a passage, which columns.text and columns.pair name")
-    question, passage = map(text_of, texts)
-    if given is None:
-        return [question.strip(), passage], None
-    if isinstance(given, Mapping):
-        pairs = list(zip(given["text"], given["answer_start"], strict=True))
-    elif isinstance(given, list):
-        pairs = [
-            (one["text"], one["answer_start"]) if isinstance(one, Mapping) else (one, None) for one in given
-        ]
-    else:
-        pairs = [(text_of(given).strip(), row.get("answer_start"))]
-    answers = [
-        (text, passage.find(text) if start in (None, "") else int(start)) for text, start in pairs if text
-    ]
-    for text, start in answers:
-        if start < 0 or not passage.startswith(text, start):
-            raise ValueError(
-                f"its passage does not have the answer {text[:40]!r}" + f" at {start}" * (start >= 0)
-            )
-    return [question.strip(), passage], tuple(answers)

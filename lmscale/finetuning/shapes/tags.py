@@ -1,30 +1,21 @@
 """A class for each word, such as an entity's tag or a part of speech."""
 
-import itertools
-import re
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from etils import epath
 from jaxtyping import Array
 
-from lmscale.data.delimited import fold
-from lmscale.data.reading import read_lines
-from lmscale.data.tables import record_format
-from lmscale.errors import UserError
 from lmscale.finetuning import metrics
+from lmscale.finetuning.layouts.tags import read_tagged
 from lmscale.finetuning.packing import Example
-from lmscale.finetuning.records import Item, Split, Usual, label_of, read_items, text_of
-from lmscale.finetuning.settings import ColumnSettings
+from lmscale.finetuning.records import Item, Split
 from lmscale.finetuning.shapes import base, labels
 from lmscale.finetuning.template import Template
 from lmscale.objectives.base import Batch, Tally
 from lmscale.objectives.method import unigram_loss
-
-USUAL = Usual(("tokens", "words", "text", "sentence"), ("tags", "ner_tags", "labels", "label"))
 
 
 @dataclass(frozen=True)
@@ -35,19 +26,7 @@ class Tags(base.Shape):
 
     @classmethod
     def read(cls, split: Split) -> Iterable[Item]:
-        if split.path and record_format(split.path) in (None, "tsv") and split.columns == ColumnSettings():
-            first = fold(next((line for line in read_lines(split.path) if line.strip()), ""))
-            if not re.search(rf"\b({'|'.join(USUAL.texts)}) ({'|'.join(USUAL.labels)})$", first):
-                has_header = re.fullmatch("(word|token)( .*)? (tag|label|ner)", first)
-                return _conll(split.path, split.labelled, bool(has_header))
-
-        def convert(_: Any, texts: list[Any], label: Any) -> tuple[list[str], tuple[str, ...] | None]:
-            words, tags = (cell.split() if isinstance(cell, str) else cell for cell in (texts[0], label))
-            if not words or (tags is not None and len(tags) != len(words)):
-                raise ValueError(f"it has {len(words)} words and {len(tags or ())} tags")
-            return list(map(text_of, words)), None if tags is None else tuple(map(label_of, tags))
-
-        return read_items(split, USUAL, convert)
+        return read_tagged(split)
 
     @classmethod
     def labels_in(cls, train: Sequence[Item], held_out: Sequence[Item]) -> tuple[str, ...]:
@@ -100,31 +79,5 @@ class Tags(base.Shape):
         return unigram_loss(np.concatenate([text["tag"][text["word"] > 0] for (text,), *_ in examples]))
 
     def measures(self, items: Sequence[Item], said: Sequence[Any]) -> metrics.Measures:
-        chunked = all(re.fullmatch("O|[BIESLU]-.+", label) for label in self.labels)
+        chunked = all(labels.CHUNK_TAG.fullmatch(label) for label in self.labels)
         return metrics.of_tags(said, [item.answer for item in items], chunked)
-
-
-def _conll(path: epath.Path, labelled: bool, has_header: bool) -> Iterator[Item]:
-    """A word a line, with its tag in the last column, and an empty line after each sentence."""
-    lines = (
-        (number, [cell.strip(" ") for cell in re.split("\t" if "\t" in line else " +", line.strip(" \t\n"))])
-        for number, line in enumerate(read_lines(path), 1)
-    )
-    if has_header:
-        next(line for line in lines if line[1][0])
-    count, width = itertools.count(), 0
-    for empty, group in itertools.groupby(lines, lambda line: line[1][0] in ("", "-DOCSTART-")):
-        if empty:
-            continue
-        sentence = list(group)
-        width = width or max(len(sentence[0][1]), 1 + labelled)
-        for number, cells in sentence:
-            if len(cells) != width:
-                raise UserError(
-                    f"{path}, line {number}: {len(cells)} column(s), not {width}. Write a word a line with its tag "
-                    "last, and an empty line between sentences."
-                )
-        tags = tuple(cells[-1] for _, cells in sentence) if labelled else None
-        yield Item(
-            str(next(count)), tuple(cells[0] for _, cells in sentence), tags, f"{path}, line {sentence[0][0]}"
-        )

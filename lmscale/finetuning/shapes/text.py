@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array
 
+from lmscale.data.cells import text_of
 from lmscale.data.framing import Frame
 from lmscale.errors import UserError
 from lmscale.evaluation.matching import VERBATIM
@@ -16,7 +17,7 @@ from lmscale.evaluation.overlap import bleu_for, rouge_metrics
 from lmscale.evaluation.task import open_answer
 from lmscale.finetuning import metrics
 from lmscale.finetuning.packing import Example
-from lmscale.finetuning.records import Item, Split, Usual, read_items, text_of
+from lmscale.finetuning.records import Item, Split, Usual, read_items
 from lmscale.finetuning.shapes import base
 from lmscale.finetuning.template import Template, share
 from lmscale.objectives.base import Batch, Tally
