@@ -27,6 +27,7 @@ class Workload:
     packed: bool = False  # whether its rows hold several texts that see only themselves
     branches: bool = True  # whether a shorter run starts just as a longer one does
     remembered: int = 0  # tokens of earlier rows that each row of a batch carries, in every layer
+    masked: bool = False  # whether its rows bring a mask of their own, which no flash kernel takes
 
     @classmethod
     def of(cls, model: ModelSettings) -> "Workload":
