@@ -47,8 +47,12 @@ def _line_at(file: IO[bytes], offset: int) -> int:
     return 1 + sum(file.read(min(left, 2**20)).count(b"\n") for left in range(offset, 0, -(2**20)))
 
 
+def is_too_long(size: int) -> bool:
+    return size > MAX_RECORD_CHARS
+
+
 def check_size(size: int, path: epath.Path, line: int, unit: str = "characters") -> None:
-    if size > MAX_RECORD_CHARS:
+    if is_too_long(size):
         raise UserError(f"{path}, line {line}: a record has over {MAX_RECORD_CHARS:,} {unit}. Split it.")
 
 

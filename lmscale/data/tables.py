@@ -11,9 +11,9 @@ from lmscale.data.json_records import json_rows
 from lmscale.data.numbers import parse_number, parse_numbers
 from lmscale.data.reading import (
     MAX_NESTING,
-    MAX_RECORD_CHARS,
     MissingFieldError,
     check_size,
+    is_too_long,
     open_bytes,
     open_text,
     too_deep,
@@ -100,7 +100,7 @@ def _parquet_rows(path: epath.Path, wanted: Sequence[str]) -> Iterator[tuple[int
             _check_parquet(path, table, columns)
             line = 1
             for batch in table.iter_batches(128, columns=columns, use_threads=False):
-                for index in range(len(batch) if batch.nbytes > MAX_RECORD_CHARS else 0):
+                for index in range(len(batch) if is_too_long(batch.nbytes) else 0):
                     check_size(batch.slice(index, 1).nbytes, path, line + index, "bytes")
                 yield from enumerate(batch.to_pylist(), line)
                 line += len(batch)

@@ -12,17 +12,17 @@ from lmscale import results
 from lmscale.data import tables
 from lmscale.data.cells import find_field, fold
 from lmscale.data.delimited import is_total
-from lmscale.data.numbers import parse_number, parse_numbers
+from lmscale.data.numbers import parse_numbers
 from lmscale.data.reading import MissingFieldError
 from lmscale.data.tables import Row
 from lmscale.errors import UserError
+from lmscale.scaling.run_groups import separating, setting_value, spelt_alike
 
 FILE = "points.json"
 MAX_ROWS = 100_000
 MAX_RUNS = 5_000
 MAX_EPOCHS = 4  # up to here repeated data is nearly as good as fresh (Muennighoff et al. 2023)
 LEAST_COUNT = 100  # fewer parameters or tokens than this means a column in millions or billions
-DATA_COLUMNS = ("data", "dataset", "dataset_name", "corpus", "tokenizer")
 NO_LOSS = ("", "-", "nan", "inf", "infinity", "na", "n/a", "#n/a", "null", "none", "diverged", "failed")
 UNITS = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 
@@ -77,8 +77,8 @@ def read(path: epath.Path, columns: Columns, where: Sequence[str] = (), drop_hig
     header = _Header(path, list(records[0].fields), columns)
     for condition in where:
         column, _, value = condition.partition("=")
-        key = header.require(column, "where")
-        if not (records := [record for record in records if _value(_text(record, key)) == _value(value)]):
+        key, wanted = header.require(column, "where"), setting_value(value)
+        if not (records := [record for record in records if setting_value(_text(record, key)) == wanted]):
             raise UserError(f"{path} has no row with {condition}. Write --config.where=COLUMN=VALUE.")
 
     def name(record: Row) -> str:
@@ -109,10 +109,11 @@ def read(path: epath.Path, columns: Columns, where: Sequence[str] = (), drop_hig
     if len({(row.params, row.tokens) for _, row in usable}) > MAX_RUNS:
         raise UserError(f"{path} has over {MAX_RUNS:,} different runs. Give each run's final loss only.")
 
-    keys, notes = _separating(
-        header, usable, [header.require(name, "columns.group") for name in columns.group]
-    )
-    groups = {key: _spelt_alike([_text(record, key) for record, _ in usable]) for key in keys}
+    chosen = [header.require(name, "columns.group") for name in columns.group]
+    groups = {
+        key: spelt_alike([_text(record, key) for record, _ in usable]) for key in (*header.others, *chosen)
+    }
+    keys, notes = separating(groups, [(row.params, row.tokens) for _, row in usable], chosen)
     rows = [
         dataclasses.replace(row, group={key: groups[key][index] for key in keys})
         for index, (_, row) in enumerate(usable)
@@ -183,21 +184,6 @@ def _text(record: Row, key: str | None) -> str:
     return "" if value is None else str(value).strip()
 
 
-def _value(text: str) -> str | float:
-    """The same for 0.001, 1e-3 and 0,001."""
-    try:
-        return parse_number(text, "")
-    except UserError:
-        return fold(text)
-
-
-def _spelt_alike(texts: Sequence[str]) -> list[str]:
-    """Each value as it is first spelt."""
-    firsts: dict[str | float, str] = {}
-    spelt = {text: firsts.setdefault(_value(text), fold(text)) for text in dict.fromkeys(texts)}
-    return [spelt[text] for text in texts]
-
-
 def _why_no_run(record: Row, header: _Header) -> str:
     if any(is_total(_text(record, key)) for key in header.labels):
         return "it sums up other rows"
@@ -232,37 +218,3 @@ def _row(where: str, name: str, cells: Mapping[str, float]) -> TableRow:
             "Give plain counts, such as 1.3e9 or 1.3B, not billions or PF-days."
         )
     return TableRow(name, params, tokens, flops, cells["loss"], {})
-
-
-def _separating(
-    header: _Header, usable: Sequence[tuple[Row, TableRow]], chosen: Sequence[str]
-) -> tuple[list[str], list[str]]:
-    """The columns whose runs must not share a law, and what to tell the user about the other columns.
-
-    A column is a swept setting if its values recur and it differs between runs of one size and length.
-    """
-    found, unused = [], []
-    groups = (_spelt_alike([_text(record, key) for record, _ in usable]) for key in chosen)
-    runs = list(zip(((row.params, row.tokens) for _, row in usable), *groups, strict=True))
-    for key in header.others:
-        values = _spelt_alike([_text(record, key) for record, _ in usable])
-        if key in chosen or "seed" in fold(key) or len(set(values)) == 1:
-            continue
-        tells_apart = len(set(zip(runs, values, strict=True))) > len(set(runs))
-        recurs = 2 * len(set(values)) <= len(values)
-        if fold(key) in DATA_COLUMNS or (recurs and tells_apart):
-            found.append(key)
-        elif recurs or tells_apart:
-            unused.append(key)
-    notes = []
-    if found:
-        notes.append(
-            f"Runs that differ in {', '.join(found)} are fitted separately. "
-            "To pool them, list the column in --config.columns.ignore."
-        )
-    if unused:
-        notes.append(
-            f"Runs are pooled although they differ in {', '.join(unused)}. "
-            "To fit them separately, list the column in --config.columns.group."
-        )
-    return [*chosen, *found], notes

@@ -13,8 +13,8 @@ from lmscale.errors import UserError
 
 Line = tuple[str, list[str]]  # its place and cells
 
-_NUMBER = re.compile(r"[-+−]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?")
-_WORD_COLUMN = re.compile(r"(w|word|term) ?[1-4a-d]|(first|second) word")
+_NUMBER = re.compile(r"[-+−]?([0-9]++([.,][0-9]++)?|[.,][0-9]++)([eE][-+]?[0-9]+)?")
+_WORD_COLUMN = re.compile(r"(word|term) ?[1-4a-d]|(first|second) word")
 _RATING_COLUMN = re.compile(r"simlex999|human \(mean\)|score|rating|sim(ilarity)?|mean")
 
 
@@ -23,7 +23,7 @@ def read_items(path: epath.Path) -> tuple[list[list[str]], list[float]]:
     lines = _below_header(list(_lines(path)))
     if not lines:
         raise UserError(f"{path} holds neither word pairs nor analogies.")
-    is_rated = any(cells[2:] and _NUMBER.fullmatch(cells[2]) for _, cells in lines)
+    is_rated = any(_is_rated(cells) for _, cells in lines)
     width, form = (3, "two words and a rating") if is_rated else (4, "four words")
     for place, cells in lines:
         if len(cells) != width or not all(cells):
@@ -39,6 +39,10 @@ def read_items(path: epath.Path) -> tuple[list[list[str]], list[float]]:
             "Name the columns word1, word2 and score in a header row."
         )
     return [cells for _, cells in lines], []
+
+
+def _is_rated(cells: Sequence[str]) -> bool:
+    return len(cells) > 2 and bool(_NUMBER.fullmatch(cells[2]))
 
 
 def _below_header(lines: Sequence[Line]) -> Sequence[Line]:
@@ -59,7 +63,7 @@ def _below_header(lines: Sequence[Line]) -> Sequence[Line]:
                 (own, [row[n] for n in words] if max(words) < len(row) <= len(keys) else row)
                 for own, row in rest
             ]
-        if len(keys) == 3 and all("word" in key for key in keys[:2]):
+        if sum("word" in key for key in keys) > 1 and any(_is_rated(row) for _, row in rest):
             return rest
     return lines
 
@@ -68,14 +72,9 @@ def _lines(path: epath.Path) -> Iterator[Line]:
     """Without empty lines, comments and the analogies' section names."""
     for number, line in enumerate(read_lines(path), 1):
         if line.strip(",;\t \n") and not line.lstrip().lstrip('"').startswith(("#", ":")):
-            delimiter = next(
-                (mark for mark in "\t;," if line.count(mark) > 1 and mark in line.strip().rstrip(mark)), None
-            )
-            cells = (
-                split_line(line, delimiter)
-                if delimiter
-                else split_line(" ".join(line.split()).rstrip(",; "), " ")
-            )
+            marks = [mark for mark in "\t;," if line.count(mark) > 1 and mark in line.strip().rstrip(mark)]
+            spaced = " ".join(line.split()).rstrip(",; ")
+            cells = split_line(line, marks[0]) if marks else split_line(spaced, " ")
             while cells and not cells[-1]:
                 cells.pop()
             if cells:

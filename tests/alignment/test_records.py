@@ -53,6 +53,7 @@ def test_every_form_of_a_demonstration_reads_alike(tmp_path, row):
         {"system": "", "question": "Hi", "chosen": "Yes sir", "rejected": "Yes no"},
         {"prompt": ASKED, "ranking": [" Yes sir", " Yes no"]},
         {"prompt": ASKED, "responses": [" Yes no", " Yes sir"], "ranks": [2, 1]},
+        {"prompt": ASKED, "responses": [" Yes no", " Yes sir"], "scores": ["9", "10"]},
         {"prompt": ASKED, "answers": [" Yes no", " Yes sir"], "scores": [0.1, 0.9]},
     ],
 )
@@ -92,6 +93,8 @@ def test_a_prompt_that_is_not_given_ends_at_a_whole_word(tmp_path):
             "only in their last",
         ),
         ({"prompt": [{"role": "tool", "content": ""}], "chosen": "a", "rejected": "b"}, "role must be"),
+        ({"instruction": None, "input": "a", "chosen": "b", "rejected": "c"}, "instruction is empty"),
+        ({"prompt": "a", "Prompt": "b", "chosen": "b", "rejected": "c"}, "differ only in spelling"),
         ({"prompt": "\ud83d", "chosen": "a", "rejected": "b"}, "surrogate"),
     ],
 )
@@ -99,6 +102,12 @@ def test_a_bad_record_is_named_by_its_line(tmp_path, row, cause):
     path = written(tmp_path, {"prompt": "a", "chosen": "b", "rejected": "c"}, row)
     with pytest.raises(UserError, match=f"rows.jsonl, line 2: .*{cause}"):
         list(read_records(path, "preferences"))
+
+
+def test_messages_in_a_csv_cell_are_not_learnt_as_text(tmp_path):
+    (tmp_path / "a.csv").write_text(f'prompt,chosen,rejected\nHi,"{[said("a")]}","{[said("b")]}"\n')
+    with pytest.raises(UserError, match="line 2: chosen spells a list of messages"):
+        list(read_records(epath.Path(tmp_path / "a.csv"), "preferences"))
 
 
 def test_a_conversation_teaches_every_answer_and_its_end(tmp_path):

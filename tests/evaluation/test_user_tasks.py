@@ -126,3 +126,33 @@ def test_a_prepared_tfds_split_is_a_task(tmp_path):
     Riddles(data_dir=tmp_path, file_format="array_record").download_and_prepare(download_config=offline)
     (item,) = items("tfds:riddles@test", "{context} {label:endings}", data_dir=str(tmp_path))
     assert (item.solved, item.choices) == ("Café au lait", ("au lait", "noir"))
+
+
+def test_a_csv_cell_may_list_the_choices_and_number_them_with_a_point(tmp_path):
+    task = table(tmp_path, "q,options,answer\nSky?,\"['blue', 'red']\",0.0\nBlood?,['blue' 'red'],1.0\n")
+    found = [(item.choices, item.gold) for item in items(task, "{q} {answer:options}")]
+    assert found == [(("blue", "red"), (gold,)) for gold in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "template", "message"),
+    [
+        ("a.csv", "question,answer\nq,\"['a', 'b']\"\n", None, "line 2 on, 'answer' could be lists"),
+        ("a.csv", "question,answer\nq,1\nr,#DIV/0!\n", None, "line 3: .*spreadsheet's error"),
+        ("a.csv", "country,city\nPeru,Lima\n", None, "Name its own fields in eval.template"),
+        ("a.csv", "q,a\nq,0\nr,1\ns,1.0\nt,n/a\n", "{q} {a:*}", "line 5: the label 'n/a'"),
+        ("a.jsonl", '{"question": "q", "answer": NaN}', None, "line 1 .* 'answer' is empty"),
+        ("a.jsonl", r'{"question": "\ud83d", "answer": "a"}', None, "line 1 .*surrogate"),
+    ],
+)
+def test_a_gap_or_a_list_is_not_taken_for_text(tmp_path, name, text, template, message):
+    with pytest.raises(UserError, match=message):
+        items(table(tmp_path, text, name), template)
+
+
+@pytest.mark.parametrize("template", ["Add.\n--- \n{q}\n{a}\n", "Add.\\n---\\n{q}\\n{a}\n"])
+def test_the_files_beside_a_task_are_read_however_they_were_saved(tmp_path, template):
+    table(tmp_path, template, "task.template")
+    write_jsonl(tmp_path / "task.train.jsonl", [{"q": "1+1", "a": 2}])
+    suite = suite_of(table(tmp_path, "q,a\n2+2,4\n3+3,6\n"), shots=(1,))
+    assert suite.requests("task", 1)[0] == ("Add.\n\n1+1\n2\n\n2+2\n", "")

@@ -39,6 +39,7 @@ def spelt(path):
             "own.csv",
             "My graph;;\r\nTail;Head;Relation\r\nFreezer;Ice Cream;atlocation\r\n;;\r\nwheel;car;HasA\r\n",
         ),
+        ("own.csv", "head,relation,tail\n" + "".join(f"{head},{r},{tail}\n" for r, head, tail in DUMP)),
         ("own.tsv", "relation\thead\ttail\nAtLocation\tice_cream\tfreezer\nPartOf\twheel\tcar\n"),
     ],
 )
@@ -51,6 +52,7 @@ def test_every_form_of_file_gives_the_same_graph(tmp_path, name, text):
     "text, message",
     [
         ("car\thas\twheel\n", "needs a header row with the columns head, relation, tail"),
+        ("causes\tIsA\tverb\ncar\tHasA\twheel\nbus\tHasA\tseat\n", "needs a header row"),
         ("IsA\tcar\tthing\nIsA\tbus\n", "line 2: 2 tab-separated columns"),
         ("head,relation,tail\ncar,,wheel\n", "line 2: a triple needs three texts"),
         ("head,relation,tail\n", "holds no triples"),

@@ -96,3 +96,25 @@ def test_a_bad_table_is_refused_with_its_cause(read, text, options, message):
 def test_a_log_of_every_step_is_refused(read):
     with pytest.raises(UserError, match="over 5,000 different runs"):
         read("params,tokens,loss\n" + "".join(f"1e6,{step}e4,3\n" for step in range(1, 5002)))
+
+
+def test_columns_that_differ_only_in_case_are_kept_apart(read):
+    assert numbers(read("N,D,loss,n,d\n1e6,1e9,3,120,512\n", params="N", tokens="D"))[:2] == [1e6, 1e9]
+
+
+def test_a_setting_is_one_however_its_number_is_written(read):
+    text = "params;tokens;loss;lr\n1e6;1e9;3;0.001\n2e6;1e9;2;1e-3\n3e6;1e9;2;0,001\n1e6;1e9;4;0.01\n"
+    assert [row.group["lr"] for row in read(text, group=("lr",)).rows] == ["0.001"] * 3 + ["0.01"]
+    assert len(read(text, where=("lr=1e-3",)).rows) == 3
+
+
+def test_a_field_that_the_first_record_lacks_still_separates_runs(read):
+    text = (
+        '{"params": 1e6, "tokens": 1e9, "loss": 3}\n{"params": 1e6, "Tokens": 1e9, "loss": 2, "data": "code"}'
+    )
+    assert [row.group for row in read(text, name="runs.jsonl").rows] == [{"data": ""}, {"data": "code"}]
+
+
+def test_a_thousands_point_does_not_shrink_a_model(read):
+    with pytest.raises(UserError, match=r"line 2, column 'params': 125\.000 is no whole count"):
+        read("params;tokens;loss\n125.000;2.500.000;3,5\n")

@@ -67,6 +67,8 @@ def test_scores_are_gensims(peer, tmp_path):
         "# comment\ncat\tdog\t7.5\nsun\tmoon\t3\n",
         "\ufeffMy pairs,,\r\nWord 1,Word 2,Human (mean)\r\ncat,dog,7.5\r\n,,\r\nsun,moon,3\r\n",
         '"cat";"dog";"7,5"\n"sun";"moon";"3"',
+        "word1\tword2\tPOS\tSimLex999\tconc(w1)\ncat\tdog\tN\t7.5\t4\nsun\tmoon\tN\t3\t5\n",
+        "id,score,word2,word1\n1,7.5,dog,cat\n2,3,moon,sun\n",
         "cat  dog 7.5\n\nsun moon 3 \n",
     ],
 )
@@ -85,6 +87,7 @@ def test_pairs_as_people_save_them(tmp_path, text):
         ("Word 1,Word 2,Score\na,b,n/a\nc,d,1\n", "line 2: 'n/a'"),
         ("a b 1 checked\n", "line 1: expected two words and a rating"),
         ("a b c d\na b c\n", "line 2: expected four words"),
+        ("a b N 1\nc d N 2\n", "line 1 on, ratings seem to be in the fourth column"),
         ("# nothing\n", "holds neither"),
     ],
 )

@@ -61,17 +61,10 @@ def _conll(split: Split, path: epath.Path) -> list[Item] | None:
     """None for a table with a sentence a row."""
     opening = list(itertools.islice((line for line in _lines(path) if any(line[1])), _OPENING_LINES))
     start, word, tag = _header(split, opening)
-    if start:
-        side = word if tag is None else tag
-        if any(
-            re.search(r" |^\[.+,", cells[side])
-            for number, cells in opening
-            if number > start and cells[side:]
-        ):
-            return None
-        if tag is None and len(dict(opening)[start]) == 1 and any(cells[1:] for _, cells in opening):
-            return None
-    elif split.columns.text or split.columns.label:
+    tag = tag if split.labelled else None
+    if start and _is_table(opening, start, word if tag is None else tag):
+        return None
+    if not start and (split.columns.text or split.columns.label):
         return None
     lines = (line for line in _lines(path) if line[0] > start)
     groups = itertools.groupby(lines, lambda line: not any(line[1]) or line[1][0] == "-DOCSTART-")
@@ -94,6 +87,13 @@ def _conll(split: Split, path: epath.Path) -> list[Item] | None:
         return Item(str(index), words, tags, f"{path}, line {sentence[0][0]}")
 
     return list(itertools.starmap(item, enumerate(sentences)))
+
+
+def _is_table(opening: Sequence[Line], start: int, column: int) -> bool:
+    """Whether, below the header, that column holds whole sentences."""
+    header, *rows = (cells for number, cells in opening if number >= start)
+    texts = (" ".join(cells) if len(header) == 1 else "".join(cells[column : column + 1]) for cells in rows)
+    return any(re.search(r" |^\[.+,", text) for text in texts)
 
 
 def _header(split: Split, opening: Sequence[Line]) -> tuple[int, int, int | None]:
