@@ -135,9 +135,7 @@ def _read(network: Network, load: Sequence[Share], length: int) -> _Load:
 
 @jax.jit
 def _keys_and_values(network: Network, rows: dict[str, Array]) -> list[Pair]:
-    model, params = network.model, network.params
-    # Only some GPUs have cuDNN's packed layout, and a network is not told which it runs on.
-    execution = dataclasses.replace(network.execution, hopper=False)
+    model, params, execution = network.model, network.params, network.execution
     states, _ = encode(model.encoder, execution, encoder_params(params), rows)
     layers = (
         params["layers"] if isinstance(params["layers"], list) else unstack(params["layers"], model.layers)

@@ -3,7 +3,7 @@
 import functools
 import glob
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -14,6 +14,9 @@ from lmscale.data import sources
 from lmscale.data.corpus import Corpus, prepare_corpus
 from lmscale.data.settings import DataSettings
 from lmscale.data.tokenizer import Tokenizer
+from lmscale.evaluation import tasks
+from lmscale.evaluation.settings import EvalSettings
+from lmscale.evaluation.tasks.user import is_user_task
 from lmscale.parallel import hosts
 
 T = TypeVar("T")
@@ -34,14 +37,23 @@ def shared(prepare: Callable[..., T], data: Any, workdir: epath.Path) -> T:
 
 def corpus_inputs(data: DataSettings) -> list[str]:
     """The paths on this machine that a corpus is read from."""
-    corpora = [name for name, _ in sources.parse_mixture(data.source)] + [
-        data.validation_source,
-        data.data_dir,
-        *data.lexicons.values(),
-    ]
-    named = [name for name in corpora if name and name != "builtin" and not name.startswith("tfds:")]
-    return [name for name in named if not files.is_remote(name)] + existing([data.tokenizer])
+    corpora = [name for name, _ in sources.parse_mixture(data.source)]
+    named = [*corpora, data.validation_source, data.data_dir, *data.lexicons.values()]
+    return local(named) + existing([data.tokenizer])
 
 
-def existing(names: Sequence[str | None]) -> list[str]:
+def eval_inputs(settings: EvalSettings) -> list[str]:
+    """The same for few-shot tasks. It refuses a misspelt name."""
+    tasks.resolve(settings)
+    return local([settings.data_dir, *filter(is_user_task, map(str.strip, settings.tasks))])
+
+
+def local(names: Iterable[str | None]) -> list[str]:
+    """Those that must be paths on this machine, whether or not they are there."""
+    named = (name for name in names if name and name != "builtin" and not name.startswith("tfds:"))
+    return [name for name in named if not files.is_remote(name)]
+
+
+def existing(names: Iterable[str | None]) -> list[str]:
+    """Of names that may instead be a hub's or the system's, those that are paths here."""
     return [name for name in names if name and glob.glob(os.path.expanduser(name))]

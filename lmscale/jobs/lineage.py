@@ -14,7 +14,7 @@ from lmscale.finetuning.tasks import find_task
 from lmscale.jobs import plan as planning
 from lmscale.jobs import pretrain
 from lmscale.jobs.configuring.request import Request
-from lmscale.jobs.configuring.run_settings import RunSettings
+from lmscale.jobs.configuring.run_settings import RunSettings, modern_for_size
 from lmscale.jobs.configuring.settings import Flat, build, flatten
 from lmscale.jobs.configuring.sweep import expand
 from lmscale.jobs.finetune import job as finetune
@@ -103,6 +103,13 @@ def _pretrained(workdir: epath.Path) -> dict[str, list[str]]:
     }
 
 
+def _peak_rate(run: Flat) -> float:
+    """The recipe lowers it for an objective that masks, which is no reason to fine-tune more slowly."""
+    name = "optimizer.learning_rate"
+    is_recipes = run["recipe"] == "modern" and run[name] == modern_for_size(run)[name]
+    return (modern_for_size(run | {"objective.name": "causal"}) if is_recipes else run)[name]
+
+
 def _entries(
     workdir: epath.Path, bases: Mapping[str, Sequence[str]], tasks: Mapping[str, Flat], rate_share: float
 ) -> Iterator[Flat]:
@@ -111,8 +118,7 @@ def _entries(
 
     def start_from(name: str) -> Flat:
         settings = configs[name].settings
-        optimizer = dict(settings["optimizer"])
-        optimizer["learning_rate"] *= rate_share
+        optimizer = settings["optimizer"] | {"learning_rate": _peak_rate(configs[name].flat) * rate_share}
         return {"base": str(workdir / name), "optimizer": optimizer, "seed": settings["seed"]}
 
     untrained = "masked" if "masked" in bases else next(iter(bases))

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from etils import epath
 
-from lmscale import files
 from lmscale.data.corpus import Corpus, check_source
 from lmscale.data.forms import check_font
 from lmscale.errors import UserError
@@ -19,7 +18,7 @@ from lmscale.jobs import plan as planning
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.configuring.run_settings import RunSettings
 from lmscale.jobs.configuring.vocabulary import planned_model
-from lmscale.jobs.inputs import corpus_inputs, existing, shared_corpus
+from lmscale.jobs.inputs import corpus_inputs, eval_inputs, existing, shared_corpus
 from lmscale.jobs.running.course import MOST_VALIDATIONS, Course, Outcome, Snapshot, TrainingJob
 from lmscale.jobs.running.training import run_sweep
 from lmscale.models.parts import body
@@ -143,9 +142,7 @@ _suite = functools.cache(load_suite)  # read once, for the courses and for `scor
 
 
 def _local_inputs(settings: RunSettings) -> list[str]:
-    data_dir = settings.eval.data_dir
-    local = [data_dir] if data_dir and not files.is_remote(data_dir) else []
-    return corpus_inputs(settings.data) + local + existing([*settings.eval.tasks, settings.model.font])
+    return corpus_inputs(settings.data) + eval_inputs(settings.eval) + existing([settings.model.font])
 
 
 JOB = TrainingJob(

@@ -22,7 +22,7 @@ from lmscale.jobs import plan as planning
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.configuring.run_settings import TrainingSettings
 from lmscale.jobs.configuring.vocabulary import planned_model
-from lmscale.jobs.inputs import existing, shared
+from lmscale.jobs.inputs import existing, local, shared
 from lmscale.jobs.running.course import Course, Outcome, Snapshot, TrainingJob
 from lmscale.jobs.running.training import run_sweep
 from lmscale.models.settings import ModelSettings
@@ -160,7 +160,7 @@ def _local_inputs(settings: Settings) -> list[str]:
     data = settings.data
     named = [name for name in (data.source, data.validation_source, data.test_source) if name]
     parts = [part for name in named if name != "builtin" for part in parts_of(name)]
-    return [part for part in parts if not files.is_remote(part)] + existing([data.tokenizer])
+    return local(parts) + existing([data.tokenizer])
 
 
 def _scored_with(settings: Settings) -> str:

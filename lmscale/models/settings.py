@@ -272,5 +272,5 @@ class Execution:
     precision: Literal["float32", "bfloat16"] = "float32"
     scan: bool = False
     remat: Literal["none", "matmuls", "full"] = "none"  # "matmuls" keeps their outputs and redoes the rest
-    hopper: bool = True  # or a later GPU, which cuDNN needs for its packed layout and for wide heads
-    most_segments: int | None = None  # documents in any one row, if known; it bounds cuDNN's workspace
+    hopper: bool = True  # or a later GPU, which cuDNN needs for its packed layout
+    most_segments: int | None = None  # in any one row; without it cuDNN takes no packed rows

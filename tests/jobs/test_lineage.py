@@ -8,6 +8,7 @@ from lmscale import cli
 from lmscale.jobs import lineage, pretrain
 from lmscale.jobs.configuring.config_file import load_config
 from lmscale.jobs.configuring.request import Request
+from lmscale.jobs.configuring.settings import flatten
 from lmscale.jobs.configuring.sweep import expand
 from lmscale.parallel.mesh import this_machine
 
@@ -50,3 +51,19 @@ def test_a_missing_task_is_refused_before_pre_training(tmp_path, capsys):
     flags = ["--config.finetune.tasks=mrpc", f"--config.finetune.data_dir={tmp_path}"]
     assert cli.execute(["--config=lineage.py:tiny", f"--workdir={tmp_path}/work", *flags]) == 2
     assert "MRPC" in capsys.readouterr().err and not (tmp_path / "work").exists()
+
+
+def test_the_plan_is_that_of_the_pre_training(capsys):
+    assert lineage.show_plan(request_for("base"), "v5e-8") == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "-flops=" in line[:20]]
+    assert [float(row[4]) for row in rows] == pytest.approx([1e18] * 6 + [4e18] * 6 + [1.6e19] * 6, rel=0.01)
+
+
+def test_masking_lowers_the_rate_of_pre_training_but_not_of_fine_tuning():
+    def rates(**overrides):
+        points = expand(request_for("tiny", **overrides), lineage.Settings)[:3]
+        runs = [flatten(dataclasses.asdict(point.settings)) for point in points]
+        return [run["optimizer.learning_rate"] for run in runs], list(map(lineage._peak_rate, runs))
+
+    assert rates() == ([0.05, 0.0194, 0.0194], [0.05] * 3)
+    assert rates(**{"optimizer.learning_rate": 0.01}) == ([0.01] * 3, [0.01] * 3)

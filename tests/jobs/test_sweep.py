@@ -45,7 +45,7 @@ def test_families_have_the_published_sizes_and_a_modern_form(config, params):
             None,
             "muon",
         )
-        assert plan.flash_obstacle is None
+        assert plan.flash_obstacle is None or point.size == "17b"  # whose heads of 152 are too wide for cuDNN
 
 
 def test_gpt3_follows_the_papers_schedule():
@@ -89,6 +89,21 @@ def test_the_command_line_outranks_the_recipe():
     )
     assert (point.settings.model.norm, point.settings.model.qk_norm) == ("layer", True)
     assert plan_for(point.settings, POD).schedule.rate(1) < 0.01
+
+
+def test_the_width_of_a_head_outranks_the_papers_count():
+    points = points_of("gpt3_family.py:small", sweep__model__head_width="32,128")
+    assert [point.settings.model.num_heads for point in points] == [24, 6]
+
+
+def test_another_override_does_not_undo_a_swept_value():
+    points = points_of("gpt1.py", sweep__data__cased="False,True", data__tokenizer="wordpiece")
+    assert [point.settings.data.cased for point in points] == [False, True]
+
+
+def test_a_setting_need_only_affect_some_runs():
+    points = points_of("gpt1.py", sweep__train__schedule="cosine,wsd", train__cooldown_fraction="0.5")
+    assert [point.settings.train.cooldown_fraction for point in points] == [0.5, 0.5]
 
 
 def test_a_sweep_is_every_combination():
@@ -135,6 +150,13 @@ def test_isoflop_spends_each_budget_on_sizes_around_chinchillas():
         ("gpt1.py", {"train__step": "5"}, "Did you mean train.steps"),
         ("gpt1.py", {"train__steps": "1.5"}, "must be a whole number"),
         ("gpt1.py", {"optimizer__learning_rate": "nan"}, "must be a number"),
+        ("gpt1.py", {"seed": "1,2"}, "write --config.sweep.seed=1,2"),
+        ("gpt1.py", {"train__tokens": "1e6", "sweep__train__steps": "1,2"}, "only one of train.steps"),
+        ("gpt1.py", {"train__warmup_fraction": "0.5", "sweep__train__warmup_steps": "1,2"}, "no effect"),
+        ("gpt1.py", {"sweep__train__cooldown_fraction": "0.1,0.2"}, "set train.schedule to wsd"),
+        ("gpt1.py", {"sweep__optimizer__momentum": "0.8,0.9"}, "set optimizer.name to muon"),
+        ("gpt1.py:tiny", {"sweep__data__vocab_size": "512,1024"}, "data.vocab_size would have no effect"),
+        ("bert_family.py", {"data__phrases": "mined"}, "set objective.masking.units to phrase"),
         ("gpt1.py", {"seed": "1", "sweep__seed": "1,2"}, "both set and swept"),
         ("gpt1.py", {"sweep__seed": ",".join(map(str, range(1001)))}, "the limit is 1,000"),
         ("isoflop.py:1e10", {}, "Raise the budget"),

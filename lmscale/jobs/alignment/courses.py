@@ -1,10 +1,9 @@
 """The courses of alignment: what every stage does, what those on packed records do, and those that make a policy."""
 
 import abc
-import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,20 +14,18 @@ from etils import epath
 from lmscale import files
 from lmscale.alignment import recipes
 from lmscale.alignment.examples import LeftOut
-from lmscale.alignment.functions import file_of, find_function
+from lmscale.alignment.functions import find_function
 from lmscale.alignment.policy import Policy
 from lmscale.alignment.records import Kind
 from lmscale.alignment.sampling import HELD_OUT_SEED, Samples, inference_model, sample, sampling_keys
-from lmscale.alignment.splits import Item, Split, identity_of, load_split
+from lmscale.alignment.splits import Item, Split, load_split
 from lmscale.evaluation.model import Model
 from lmscale.evaluation.suite import load_suite
 from lmscale.finetuning import planning
 from lmscale.finetuning.packing import Packing, by_example
-from lmscale.jobs.alignment.settings import AlignmentSettings, PolicySettings, stage_defaults
+from lmscale.jobs.alignment.settings import AlignmentSettings, PolicySettings
 from lmscale.jobs.alignment.start import Start
-from lmscale.jobs.configuring.settings import flatten
-from lmscale.jobs.inputs import existing
-from lmscale.jobs.running.course import Course, Outcome, Snapshot, TrainingJob
+from lmscale.jobs.running.course import Course, Outcome, Snapshot
 from lmscale.models.weights import Weights
 from lmscale.objectives.base import Batch, Variables
 from lmscale.parallel import hosts
@@ -36,7 +33,6 @@ from lmscale.parallel.mesh import Machine
 from lmscale.results import Score, Table
 from lmscale.training import validation
 from lmscale.training.loop import Spent
-from lmscale.training.plan import Plan
 
 SHOWN = 8  # samples in the report
 PRIMARY = ("task_score", "label_share")  # these do not depend on a learned reward
@@ -205,44 +201,3 @@ def _alignment_tax(before: Sequence[Score], after: Sequence[Score]) -> Table:
     ]
     columns = ("task", "shots", "metric", "before", "after", "change", "standard error after")
     return Table("Few-shot scores before and after", columns, rows)
-
-
-def stage_job(
-    stage: Callable[[Any, Machine], Stage], name: str, settings: type[AlignmentSettings]
-) -> TrainingJob:
-    def courses(runs: Mapping[str, Any], machine: Machine, workdir: epath.Path) -> dict[str, Stage]:
-        hosts.doing("reading the records", may_take_long=True)
-        made = {run: stage(own, machine) for run, own in runs.items()}
-        for course in made.values():
-            course.prepare(workdir)
-        return made
-
-    def plan(own: Any, machine: Machine) -> Plan:
-        return stage(own, machine).plan
-
-    defaults = functools.partial(stage_defaults, name)
-    return TrainingJob(name, settings, plan, courses, _local_inputs, defaults, _scored_with)
-
-
-def _local_inputs(settings: Any) -> list[str]:
-    flat = flatten(dataclasses.asdict(settings))
-    paths = [
-        flat[name]
-        for name in flat
-        if name.startswith(("base", "files.")) or name.endswith(("source", "_dir"))
-    ]
-    return existing([*(file_of(path) for path in paths if path), *flat.get("eval.tasks", ())])
-
-
-def _scored_with(runs: Sequence[Any]) -> list[str]:
-    def parts(settings: Any) -> list[Any]:
-        data = settings.data
-        held_out = [data.validation_items, identity_of(data.validation_source)]
-        if not data.validation_source and data.source != "builtin":
-            held_out.append(identity_of(data.source))  # The course's fingerprint has only its training share.
-        if not isinstance(settings, PolicySettings):
-            return [held_out, identity_of(settings.files.demonstrations)]
-        task = settings.task and find_function(settings.task).fingerprint
-        return [held_out, task, load_suite(settings.eval).fingerprint]
-
-    return [files.fingerprint(parts(settings)) for settings in runs]

@@ -7,8 +7,9 @@ from etils import epath
 
 from lmscale.alignment.preferences import BASELINES, DirectPreference
 from lmscale.errors import UserError
-from lmscale.jobs.alignment.courses import PackedStage, PolicyStage, stage_job
+from lmscale.jobs.alignment.courses import PackedStage, PolicyStage
 from lmscale.jobs.alignment.settings import PolicySettings
+from lmscale.jobs.alignment.stage_job import stage_job
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.running.course import Snapshot
 from lmscale.jobs.running.training import run_sweep

@@ -19,8 +19,9 @@ from lmscale.data.corpus import PADDING
 from lmscale.data.order import shuffled
 from lmscale.errors import UserError
 from lmscale.finetuning.packing import length_unit
-from lmscale.jobs.alignment.courses import PolicyStage, mean_score, stage_job
+from lmscale.jobs.alignment.courses import PolicyStage, mean_score
 from lmscale.jobs.alignment.ppo_settings import Settings
+from lmscale.jobs.alignment.stage_job import stage_job
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.inputs import shared_corpus
 from lmscale.jobs.running.course import Snapshot

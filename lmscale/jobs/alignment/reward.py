@@ -10,8 +10,9 @@ from lmscale.alignment.preferences import BASELINES, RewardModel
 from lmscale.alignment.rewards import SHIFT, head_outputs
 from lmscale.alignment.splits import records_of
 from lmscale.data.order import shuffled
-from lmscale.jobs.alignment.courses import PackedStage, mean_score, stage_job
+from lmscale.jobs.alignment.courses import PackedStage, mean_score
 from lmscale.jobs.alignment.settings import AlignmentSettings
+from lmscale.jobs.alignment.stage_job import stage_job
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.running.course import Outcome, Snapshot
 from lmscale.jobs.running.training import run_sweep

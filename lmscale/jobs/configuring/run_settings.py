@@ -9,6 +9,7 @@ from lmscale.data.settings import DataSettings
 from lmscale.errors import UserError, require_positive
 from lmscale.evaluation.settings import EvalSettings
 from lmscale.models.settings import ModelSettings
+from lmscale.objectives.masking_settings import MaskingSettings
 from lmscale.objectives.settings import ObjectiveSettings
 from lmscale.parallel.mesh import MeshSettings
 from lmscale.report.settings import ReportSettings
@@ -94,9 +95,12 @@ def modern_for_size(known: Mapping[str, Any]) -> dict[str, Any]:
             "optimizer.learning_rate": round(0.5 / max(tuned_at, 50), 6),
             "train.warmup_fraction": 0.05,
         }
+    # Where only a share of the tokens is predicted, the gradient is noisier.
+    masks = known.get("objective.name") in ("masked", "replaced")
+    predicted = known.get("objective.masking.rate", MaskingSettings.rate) if masks else 1
     return heads | {
         # Muon takes care of the width. The layers' updates add up in the stream, so depth lowers the rate.
-        "optimizer.learning_rate": round(0.05 * (4 / max(layers, 4)) ** 0.5, 4),
+        "optimizer.learning_rate": round(0.05 * (abs(predicted) * 4 / max(layers, 4)) ** 0.5, 4),
         # With fewer tokens a step than this, five steps would cost over a tenth of the time.
         "optimizer.muon_steps": 5 if step_tokens >= 40 * width else 3,
         "train.warmup_steps": 0,

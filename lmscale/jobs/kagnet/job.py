@@ -18,6 +18,7 @@ from lmscale.finetuning.splits import TRAIN
 from lmscale.finetuning.template import Template
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.finetune import job as finetune
+from lmscale.jobs.inputs import local
 from lmscale.jobs.kagnet.course import KagNetCourse, plan_for
 from lmscale.jobs.kagnet.settings import KagNetSettings, defaults
 from lmscale.jobs.running.base_model import find_base
@@ -115,7 +116,9 @@ JOB = TrainingJob(
     Settings,
     lambda settings, machine: plan_for(settings, material_for(settings)[0], machine)[0],
     courses,
-    finetune.local_inputs,
+    lambda settings: (
+        finetune.local_inputs(settings) + local([settings.files.graph])
+    ),  # No plan opens the graph.
     defaults,
     finetune.scored_with,
     defaults_follow=("task",),
