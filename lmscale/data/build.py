@@ -5,7 +5,7 @@ import heapq
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
@@ -20,6 +20,7 @@ from lmscale.data.split import FEW_DOCUMENTS, Passage, Split, choose_split, keys
 from lmscale.data.store import StreamWriter
 from lmscale.data.subwords import train_bpe, train_wordpiece
 from lmscale.data.tokenizer import CORES, SENTENCE_CHARS, HubTokenizer, SentencePieceTokenizer, Tokenizer
+from lmscale.data.tokenizer_process import on_all_cores
 from lmscale.data.whole_units import train_characters, train_words
 from lmscale.errors import UserError
 
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 SAMPLE_CHARS = 20_000_000  # of training text, for a new tokenizer and for mining phrases
 BATCH_CHARS_PER_CORE = 500_000
+_IN_FLIGHT = 2  # batches, so that the cores stay busy during reading and writing
 _ITEM_COST = 64  # what holding one more text costs, in characters
 _REPORT_SECONDS = 15
 
@@ -187,13 +189,8 @@ def _write(
     """The first name gets the passages that `split` does not hold out, the second the others."""
     writers = [StreamWriter(folder, name, tokenizer, list(finders)) for name in names]
 
-    def encode(texts: Sequence[str]) -> Encoded:
-        if finders:
-            return units.encode_with_units(cast(HubTokenizer, tokenizer), finders, texts)
-        return [(ids, None) for ids in tokenizer.encode_documents(texts)]
-
     previous, origin = None, 0
-    for batch, rows in _encoded(stream, encode):
+    for batch, rows in _encoded(stream, tokenizer, finders):
         for passage, (ids, flags) in zip(batch, rows, strict=True):
             origin += not passage.continues
             writer = writers[split.is_validation(passage.key)]
@@ -218,14 +215,20 @@ def _batches(stream: Iterable[Passage]) -> Iterator[list[Passage]]:
 
 
 def _encoded(
-    stream: Iterable[Passage], encode: Callable[[Sequence[str]], Encoded]
+    stream: Iterable[Passage], tokenizer: Tokenizer, finders: Mapping[str, units.Finder]
 ) -> Iterator[tuple[list[Passage], Encoded]]:
-    """Batches with their tokens. Two are in flight, so the cores stay busy during reading and writing."""
-    with ThreadPoolExecutor(2) as pool:
+    """Batches with their tokens."""
+
+    def encode(texts: Sequence[str]) -> Encoded:
+        if finders:
+            return units.encode_with_units(cast(HubTokenizer, encoder), finders, texts)
+        return [(ids, None) for ids in encoder.encode_documents(texts)]
+
+    with on_all_cores(tokenizer, _IN_FLIGHT) as encoder, ThreadPoolExecutor(_IN_FLIGHT) as pool:
         pending = []
         for batch in _batches(stream):
             pending.append((batch, pool.submit(encode, [p.text for p in batch])))
-            if len(pending) > 2:
+            if len(pending) > _IN_FLIGHT:
                 oldest, future = pending.pop(0)
                 yield oldest, future.result()
         yield from ((batch, future.result()) for batch, future in pending)
