@@ -15,6 +15,7 @@ from lmscale.scaling.points import Point, cluster
 RESAMPLE_FROM = 30  # resamples of fewer points too often leave a coefficient undetermined
 MAX_EXPONENT = 5
 LEAST_EFFECT = 1e-4
+FLAT = 0.05  # a coefficient that moves no prediction by more than this, per unit, has all but dropped out
 NOUNS = {"params": "sizes", "tokens": "token counts", "flops": "compute budgets"}
 
 
@@ -118,7 +119,8 @@ def _fit(form: Form, points: Sequence[Point], samples: int, spare: int) -> Law:
     def model(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return form.model(theta, logs - centre[:, None])
 
-    thetas, costs = solver.minimise(model, np.array(form.starts(targets.mean())), targets, ones, form.delta)
+    starts = np.array(form.starts(targets.mean()))
+    thetas, costs = solver.minimise(model, starts, targets, ones, form.delta)
     best = thetas[np.nanargmin(costs)][None]
     law = Law(form, points, centre, best, float(np.nanmin(costs)))
     if not (freedom := len(points) - unknowns):
@@ -135,7 +137,13 @@ def _fit(form: Form, points: Sequence[Point], samples: int, spare: int) -> Law:
         # A few scores can lie on a curve by luck, but they are no surer than their test items make them.
         noise = np.maximum(noise, [point.stderr for point in points])
         targets = fitted + noise * random.standard_normal((samples, len(points)))
-    refits, _ = solver.minimise(model, best.repeat(samples, 0), targets, weights, form.delta)
+    refits, costs = solver.minimise(model, best.repeat(samples, 0), targets, weights, form.delta)
+    if abs(model(best)[1]).max(-1).min() < FLAT:
+        # At a floor of zero the objective is flat, so a sample that starts there could never find another.
+        others, other_costs = solver.minimise(
+            model, starts[:1].repeat(samples, 0), targets, weights, form.delta
+        )
+        refits = np.where((other_costs < costs)[:, None], others, refits)
     return dataclasses.replace(law, thetas=np.concatenate([best, refits]))
 
 

@@ -175,3 +175,10 @@ def test_too_few_or_degenerate_runs_get_a_message(points, law, message):
 @pytest.mark.parametrize("loss", [0.5, 1.0, 3.0])
 def test_a_constant_loss_has_no_law(loss):
     assert not analyse(runs(GRID, lambda n, d: loss), 100).laws
+
+
+def test_a_floor_that_fits_to_zero_still_has_an_interval():
+    losses = [1.6, 1.53, 1.44, 1.37, 1.28, 1.2]  # falling a little faster than any power law with a floor
+    points = [Point(str(n), 2**n, 1e6, 1e12 * 2**n, loss) for n, loss in enumerate(losses)]
+    floor = laws.fit(forms.GPT4_LOSS, points, 200).coefficients["c"]
+    assert floor.value < 1e-3 and floor.high > 0.1
