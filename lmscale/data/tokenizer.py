@@ -1,6 +1,7 @@
 """Text to token ids and back: bytes, SentencePiece and Hugging Face tokenizers behind one interface."""
 
 import abc
+import contextlib
 import functools
 import io
 import json
@@ -16,6 +17,7 @@ import tokenizers
 from etils import epath
 
 from lmscale import files, results
+from lmscale.data.downloads import DownloadError, Repository
 from lmscale.errors import UserError
 
 DESCRIPTION_FILE = "lmscale_tokenizer.json"
@@ -182,7 +184,9 @@ class SentencePieceTokenizer(Tokenizer):
 
     def save(self, folder: epath.Path) -> None:
         files.write_atomically(epath.Path(folder) / "tokenizer.model", self.model_proto)
-        results.write_versioned(epath.Path(folder) / DESCRIPTION_FILE, {"kind": "sentencepiece"})
+        results.write_versioned(
+            epath.Path(folder) / DESCRIPTION_FILE, {"kind": "sentencepiece", "bytes": len(self.model_proto)}
+        )
 
 
 class HubTokenizer(Tokenizer):
@@ -303,15 +307,14 @@ def _read_backend(path: epath.Path) -> tokenizers.Tokenizer:
 def _pretrained_folder(name: str) -> epath.Path:
     if epath.Path(name).expanduser().is_dir():
         return epath.Path(name).expanduser()
-    import huggingface_hub
-
+    repository, _, revision = name.partition("@")
     wanted = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"]
     try:
-        return epath.Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
-    except Exception as error:  # the hub's client lets its HTTP library's own errors through
+        return Repository(repository, revision=revision or None).download(wanted)
+    except DownloadError as error:
         raise UserError(
-            f"The tokenizer {name!r} is neither a folder nor a model that the Hugging Face hub can supply "
-            f"({type(error).__name__}). Use bytes, sentencepiece, wordpiece, bpe, a run's folder or a hub name."
+            f"The tokenizer {name!r} is neither a folder nor a model that can be downloaded: {error} "
+            "Use bytes, sentencepiece, wordpiece, bpe, a run's folder or a hub name."
         ) from error
 
 
@@ -327,10 +330,12 @@ def load_tokenizer(folder: epath.PathLike) -> Tokenizer:
         return HubTokenizer(
             _read_backend(folder / "tokenizer.json"), description["end_id"], description.get("specials")
         )
-    try:
-        return SentencePieceTokenizer((folder / "tokenizer.model").read_bytes())
-    except (FileNotFoundError, RuntimeError, ValueError) as error:
-        raise UserError(f"{folder / 'tokenizer.model'} is missing or damaged. Restore it.") from error
+    with contextlib.suppress(FileNotFoundError, RuntimeError, ValueError):
+        proto = (folder / "tokenizer.model").read_bytes()
+        # Cut between two pieces, it would still parse, as a smaller tokenizer.
+        if description.get("bytes", len(proto)) == len(proto):
+            return SentencePieceTokenizer(proto)
+    raise UserError(f"{folder / 'tokenizer.model'} is missing or damaged. Restore it.")
 
 
 def find_tokenizer(name: str) -> Tokenizer:

@@ -104,3 +104,12 @@ def test_gpt2_gives_its_published_ids(hub_model):
     assert (tokenizer.vocab_size, tokenizer.end_id) == (50257, 50256)
     assert tokenizer.encode(["Hello world"]) == [[15496, 995]]
     assert tokenizer.byte_lengths[tokenizer.encode(["é🦉"])[0]].sum() == 6
+
+
+def test_a_model_that_is_cut_between_two_pieces_is_refused(tmp_path):
+    tokenizer = SentencePieceTokenizer.train(["one two three"], 270)
+    tokenizer.save(tmp_path)
+    for size in range(len(tokenizer.model_proto) - 200, len(tokenizer.model_proto)):
+        (tmp_path / "tokenizer.model").write_bytes(tokenizer.model_proto[:size])
+        with pytest.raises(UserError, match="damaged"):
+            load_tokenizer(tmp_path)
