@@ -11,7 +11,7 @@ from etils import epath
 
 from lmscale.data.downloads import DownloadError, Repository
 from lmscale.data.reading import read_lines
-from lmscale.data.tables import read_rows
+from lmscale.data.tables import placed_rows
 from lmscale.errors import UserError
 from lmscale.evaluation.task import Row, Rows, blaming
 
@@ -25,7 +25,7 @@ _USE_COPIES = "set eval.data_dir to a folder of local copies (see docs/tasks.md)
 
 
 def records(*paths: epath.Path, required: Sequence[str] = ()) -> Rows:
-    return ((f"{path}, line {row.line}", row.fields) for path in paths for row in read_rows(path, required))
+    return (row for path in paths for row in placed_rows(path, required))
 
 
 def reshaped(
