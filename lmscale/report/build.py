@@ -66,7 +66,7 @@ def _write_plots(folder: epath.Path, plots: Sequence["Plot"]) -> None:
     """Also removes plots that an earlier report drew and this one does not; the user's own files stay."""
     contents = {f"{plot.name}.png": plot.png for plot in plots} | {f"{p.name}.pdf": p.pdf for p in plots}
     index = folder / ".drawn.json"
-    earlier = files.read_json(index) if index.exists() else []
+    earlier = files.read_json(index, "Delete it.") if index.exists() else []
     for path in list(folder.iterdir()) if earlier else ():
         if path.name in earlier and path.name not in contents:
             path.unlink(missing_ok=True)

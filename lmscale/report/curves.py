@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lmscale.report.sweep import Sweep, group_by, is_finite
+from lmscale.report.sweep import Sweep, group_by
 from lmscale.results import RunSummary
 from lmscale.scaling.optimum import Curve
 
@@ -13,13 +13,13 @@ BINS = 60
 
 def training_curve(sweep: Sweep, run: RunSummary) -> Curve | None:
     """Training loss against FLOPs, averaged in bins of equal width on a log axis."""
-    pairs = [(row.get("flops", 0), row.get("loss", 0)) for row in sweep.metrics.get(run.name, ())]
-    usable = [pair for pair in pairs if all(is_finite(value) and value > 0 for value in pair)]
-    if not usable:
+    pairs = sweep.history(run).points("flops", "loss")
+    usable = pairs[(pairs > 0).all(axis=1)]
+    if not len(usable):
         return None
     if len(usable) > 10 and usable[1][0] > 5 * usable[0][0]:
-        del usable[0]  # a lone first step would fill much of a log axis with a straight line
-    flops, losses = np.array(usable, float).T
+        usable = usable[1:]  # a lone first step would fill much of a log axis with a straight line
+    flops, losses = usable.T
     bins = np.digitize(flops, np.geomspace(flops.min(), flops.max(), BINS)[1:-1])
     _, index, counts = np.unique(bins, return_inverse=True, return_counts=True)
     return np.bincount(index, flops) / counts, np.bincount(index, losses) / counts

@@ -48,8 +48,8 @@ def _history(sweep: Sweep, run: RunSummary) -> list[RunSummary]:
         row["tokens"]: dataclasses.replace(
             run, tokens=row["tokens"], scores=tuple(Score(**score) for score in row["scores"])
         )
-        for row in sweep.metrics.get(run.name, ())
-        if row.get("scores") and row.get("tokens")
+        for row in sweep.history(run).scored
+        if row.get("tokens")
     }
     if run.status == "finished":
         stages[run.tokens] = run

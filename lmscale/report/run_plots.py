@@ -19,7 +19,7 @@ def requested_curves(sweep: Sweep) -> Iterator[Plot]:
     wanted += [(TRAINING_LOSS, run) for run in sweep.runs if not run.from_scratch]
     for (x, y), pairs in group_by(wanted, lambda pair: (pair[0].x, pair[0].y)).items():
         curve = pairs[0][0]
-        lines = {run.name: points for _, run in pairs if (points := _points(sweep, run, x, y))}
+        lines = {run.name: points for _, run in pairs if len(points := sweep.history(run).points(x, y))}
         runs = list({run.name: run for _, run in pairs if run.name in lines}.values())[:MOST_RUNS]
         if not any(len(lines[run.name]) > 1 for run in runs):
             continue
@@ -29,7 +29,7 @@ def requested_curves(sweep: Sweep) -> Iterator[Plot]:
         has_baseline = False
         for ax, group in zip(axes, groups.values(), strict=False):
             for run in group:
-                ax.plot(*zip(*lines[run.name], strict=True), **looks[run.name])
+                ax.plot(*lines[run.name].T, **looks[run.name])
             levels = {next((s.baseline for s in run.scores if s.metric == y), None) for run in group}
             if len(levels) == 1 and is_finite(level := levels.pop()):
                 style.draw_chance(ax, level)
@@ -68,11 +68,6 @@ def scores_by_run(runs: Sequence[RunSummary]) -> Iterator[Plot]:
         "Each task's headline metric. Bars: one standard error over test items. Dashed: the trivial baseline."
     )
     yield style.finish(figure, [], "scores_by_run", "Scores", caption + _some_only(len(runs)))
-
-
-def _points(sweep: Sweep, run: RunSummary, x: str, y: str) -> list[tuple[float, float]]:
-    pairs = ((row.get(x), row.get(y)) for row in sweep.metrics.get(run.name, ()))
-    return [(a, b) for a, b in pairs if is_finite(a) and is_finite(b)]
 
 
 def _look(index: int, points: int) -> dict[str, Any]:

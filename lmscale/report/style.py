@@ -151,12 +151,14 @@ class SizeColours:
 
     def __init__(self, sizes: Mapping[str, int]) -> None:
         self.sizes = sizes
-        self.scale = colors.LogNorm(min(sizes.values(), default=1), max(sizes.values(), default=1))
+        self._ends = min(sizes.values(), default=1), max(sizes.values(), default=1)
+        self.scale = colors.LogNorm(*self._ends)
         self.is_continuous = len(sizes) > MAX_LEGEND_SIZES and self.scale.vmin != self.scale.vmax
 
     def __call__(self, size: str) -> Any:
         if self.is_continuous:
-            return SIZE_COLOURS(self.scale(self.sizes[size]))
+            least, most = self._ends  # calling the scale is slow, and a table has thousands of sizes
+            return SIZE_COLOURS(math.log(self.sizes[size] / least, most / least))
         return SIZE_COLOURS(
             list(self.sizes).index(size) / (len(self.sizes) - 1) if len(self.sizes) > 1 else 0.35
         )

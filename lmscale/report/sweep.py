@@ -12,6 +12,7 @@ from etils import epath
 from lmscale import results
 from lmscale.errors import UserError
 from lmscale.report import notation
+from lmscale.report.history import History
 from lmscale.report.settings import ReportSettings
 from lmscale.results import BUDGETS, Experiment, RunSummary, Score
 from lmscale.scaling import run_table
@@ -30,7 +31,7 @@ class Sweep:
     experiment: Experiment
     settings: ReportSettings
     runs: list[RunSummary]  # smallest first
-    metrics: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of running and finished runs
+    histories: dict[str, History] = field(default_factory=dict)  # of running and finished runs
     table: RunTable | None = None  # if the runs are rows of someone's table
 
     @property
@@ -45,6 +46,9 @@ class Sweep:
     @functools.cached_property
     def sizes(self) -> dict[str, int]:
         return {run.size: run.params for run in self.runs}
+
+    def history(self, run: RunSummary) -> History:
+        return self.histories.get(run.name, History())
 
 
 def read_sweep(workdir: epath.Path) -> Sweep:
@@ -63,8 +67,8 @@ def read_sweep(workdir: epath.Path) -> Sweep:
         )
     experiment = dataclasses.replace(experiment, notes=(*experiment.notes, *notes))
     healthy = [run.name for run in runs if run.status in ("running", "finished")]
-    metrics = {name: results.read_metrics(workdir / name) for name in healthy}
-    return Sweep(workdir, experiment, ReportSettings.from_stored(experiment.report), runs, metrics)
+    histories = {name: History.of(results.read_metrics(workdir / name)) for name in healthy}
+    return Sweep(workdir, experiment, ReportSettings.from_stored(experiment.report), runs, histories)
 
 
 def sweep_of_table(workdir: epath.Path, experiment: Experiment, table: RunTable) -> Sweep:
