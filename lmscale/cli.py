@@ -65,6 +65,8 @@ def _dispatch(given: flags.Flags, command: str) -> int | None:
         raise UserError("--target needs --plan or --launch.")
     if (main.workdir or "").startswith("gs://") and not (main.plan or main.launch or find_spec("gcsfs")):
         raise UserError("A gs:// workdir needs the gcs extra: pip install '.[gcs]' in lmscale's checkout.")
+    if main.workdir and os.path.isfile(os.path.expanduser(main.workdir)):
+        raise UserError(f"--workdir={main.workdir} is a file. Give a folder.")
     if main.config is None:
         if main.report and main.workdir:
             return job_module("report").rebuild(_folder(main.workdir), given.overrides)
@@ -78,18 +80,23 @@ def _dispatch(given: flags.Flags, command: str) -> int | None:
         workdir = job_module("evaluate").workdir_of(request) if config.job == "evaluate" else request.workdir
         return job_module("report").rebuild(workdir, given.overrides)
     module = job_module(config.job)
+    if main.plan and hasattr(module, "show_plan"):  # a chain of sweeps
+        return module.show_plan(request, main.target)
     training, sweep = getattr(module, "JOB", None), request
     for flag in (flag for flag in ("plan", "launch", "only", "profile") if getattr(main, flag)):
         if hasattr(module, "sole_sweep"):  # a chain that may have just one stage
             training, sweep = module.sole_sweep(request, flag)
         elif not training:
+            hint = " Give one stage's config, such as sft.py." * (config.job == "rlhf")
             raise UserError(
-                f"--{flag} is for a job that trains one sweep, but {config.path} is a config to {config.job}."
+                f"--{flag} is for a job that trains one sweep, which {config.path.name} is not.{hint}"
             )
     if main.plan:
         return job_module("plan").show(training, sweep, main.target)
     if main.launch:
-        return job_module("launch").start(training, sweep, config, main.launch, main.target, given.launch)
+        return job_module("launch").start(
+            training, sweep, config, main.launch, main.target, given.launch, given.cluster
+        )
     if given.cluster.declared:
         from lmscale.parallel import hosts
 

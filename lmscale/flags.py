@@ -57,7 +57,8 @@ def parse(arguments: Sequence[str]) -> Flags:
         raise UserError(f"{error} (Flags are listed by --help; settings start with --config.)") from None
     if left_over:
         raise UserError(
-            f"Cannot use {left_over[0]!r}: write --config=FILE, --FLAG=VALUE or --config.NAME=VALUE."
+            f"Cannot use {left_over[0]!r}: write --config=FILE, --FLAG=VALUE or --config.NAME=VALUE. "
+            "Put quotes round a glob, or a value with spaces."
         )
     given = {name: values[name].value for name in values if values[name].present}
     main, cluster, launch = (

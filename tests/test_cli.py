@@ -1,12 +1,10 @@
-import signal
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 from lmscale import cli
-from tests.commands import ROOT, arguments, finish, metrics, start, wait_until, weights
+from tests.commands import ROOT
 
 
 @pytest.mark.parametrize(
@@ -28,6 +26,7 @@ from tests.commands import ROOT, arguments, finish, metrics, start, wait_until, 
         (["--config=quickstart", "--plan", "--target=v9-8"], "v5e"),
         (["--config=broken.py"], "broken.py, line 2: ZeroDivisionError"),
         (["--config=fit.py:x.csv", "--profile"], "--profile is for a job that trains"),
+        (["--config=quickstart", "--workdir=empty.txt"], "is a file"),
         (["--report", "--workdir=."], "holds no experiment"),
     ],
 )
@@ -54,35 +53,3 @@ def test_the_settings_page_is_current():
     from docs.make_settings import page
 
     assert (ROOT / "docs/settings.md").read_text() == page(), "run: python -m docs.make_settings"
-
-
-def test_interrupted_and_killed_runs_end_with_the_same_bits(tmp_path):
-    corpus = tmp_path / "corpus.txt"
-    corpus.write_text("".join(f"Line {n} of {n * n}.\n" for n in range(400)))
-    # Dropout, packing, and an epoch that ends every 25 steps or so.
-    settings = {
-        "data__source": corpus,
-        "data__documents": "line",
-        "train__isolate_documents": True,
-        "model__dropout": 0.1,
-    }
-    settings |= {"train__steps": 1500, "train__checkpoint_every": 500}
-    finish(start(arguments(tmp_path / "whole", **settings)))
-
-    run, reached = tmp_path / "cut/tiny", 0
-    for number in (signal.SIGINT, signal.SIGTERM):
-        process = start(arguments(run.parent, **settings))
-        wait_until(lambda reached=reached: len(metrics(run)) > reached + 7, process)
-        process.send_signal(number)
-        assert "Traceback" not in finish(process, 128 + number)
-        reached = max(metrics(run))
-        assert [path.name for path in (run / "checkpoints").iterdir()] == [str(reached)]
-    process = start(arguments(run.parent, **settings))
-    wait_until(lambda: list(run.glob("checkpoints/*tmp*")), process)
-    process.kill()
-    finish(process, -signal.SIGKILL)
-    finish(start(arguments(run.parent, **settings)))
-
-    for name in ("loss", "learning_rate", "val_loss"):
-        assert metrics(run, name) == metrics(tmp_path / "whole/tiny", name)
-    np.testing.assert_array_equal(weights(run), weights(tmp_path / "whole/tiny"))

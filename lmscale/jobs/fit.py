@@ -8,7 +8,7 @@ from typing import Annotated
 
 from etils import epath
 
-from lmscale import results
+from lmscale import files, results
 from lmscale.errors import UserError
 from lmscale.jobs.configuring.request import Request
 from lmscale.report import notation
@@ -59,9 +59,10 @@ def run(request: Request) -> None:
             " ".join([f"No law fits the {len(table.rows)} runs of {path}.", reason, *table.notes])
         )
 
-    run_table.save(workdir, table)
-    results.write_experiment(workdir, experiment)
-    write_report(sweep, fits)
+    with files.locked(workdir):
+        run_table.save(workdir, table)
+        results.write_experiment(workdir, experiment)
+        write_report(sweep, fits)
     print(*table.notes, *_summary(fits), f"\nReport: {workdir / 'report.html'}", sep="\n")
 
 
