@@ -19,7 +19,7 @@ def tune_process() -> None:
     """Anything that the user has set in the environment wins."""
     _keep_freed_memory()
     gc.set_threshold(20_000)  # Importing and tracing make many objects, and few of them are garbage.
-    os.environ["XLA_FLAGS"] = "--xla_cpu_prefer_vector_width=512 " + os.environ.get("XLA_FLAGS", "")
+    _suggest_to_xla("--xla_cpu_prefer_vector_width=512")
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(files.cache_dir() / "compiled"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
@@ -46,6 +46,10 @@ def untuned_environment() -> dict[str, str]:
     return dict(item for item in os.environ.items() if item not in (_TUNABLES, _ONE_TOKENIZER_THREAD))
 
 
+def _suggest_to_xla(flag: str) -> None:
+    os.environ["XLA_FLAGS"] = f"{flag} {os.environ.get('XLA_FLAGS', '')}"
+
+
 def _keep_freed_memory() -> None:
     """glibc returns XLA's large buffers to the system after each step, and faults them in again in the next."""
     if _allocator_is_ours():
@@ -53,7 +57,9 @@ def _keep_freed_memory() -> None:
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
         mallopt(_M_ARENA_MAX, 1)
-        os.environ.setdefault(*_ONE_TOKENIZER_THREAD)  # More would only queue for that arena.
+        # More threads of the tokenizer or the compiler would only queue for that arena.
+        os.environ.setdefault(*_ONE_TOKENIZER_THREAD)
+        _suggest_to_xla("--xla_cpu_parallel_codegen_split_count=2")
 
 
 def _allocator_is_ours() -> bool:
