@@ -26,7 +26,7 @@ SPACE_MARK = "\u2581"  # how SentencePiece writes a space
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 SENTENCE_CHARS = 1024  # SentencePiece's trainer skips longer inputs, so texts are cut to this
 # Byte-level BPE writes the bytes that do not print as the characters from 256 on.
-_BYTE_OF_CHARACTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
+BYTE_OF_CHARACTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 
 
 class Tokenizer(abc.ABC):
@@ -265,7 +265,7 @@ class HubTokenizer(Tokenizer):
             if byte_level:
                 return (
                     piece.removeprefix(prefix or "")
-                    .translate(_BYTE_OF_CHARACTER)
+                    .translate(BYTE_OF_CHARACTER)
                     .encode("latin-1", errors="replace")
                 )
             if model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", piece):

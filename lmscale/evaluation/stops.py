@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import tokenizers
 
-from lmscale.data.tokenizer import HubTokenizer, Tokenizer
+from lmscale.data.tokenizer import BYTE_OF_CHARACTER, HubTokenizer, Tokenizer
 from lmscale.errors import UserError
 
 STOPPED = -1
@@ -103,13 +103,9 @@ def _piece_bytes(tokenizer: Tokenizer) -> list[bytes]:
     if isinstance(tokenizer, HubTokenizer) and isinstance(
         tokenizer.backend.decoder, tokenizers.decoders.ByteLevel
     ):
-        # Printable bytes stand for themselves, and the others for the characters from U+0100 on.
-        unprintable = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-        letters = dict(enumerate(unprintable, 0x100))
         for token in partial:
-            pieces[token] = (
-                str(tokenizer.backend.id_to_token(token)).translate(letters).encode("latin-1", "ignore")
-            )
+            spelling = str(tokenizer.backend.id_to_token(token))
+            pieces[token] = spelling.translate(BYTE_OF_CHARACTER).encode("latin-1", "ignore")
     else:
         fallbacks = [token for token in partial if tokenizer.byte_lengths[token] == 1]
         for token, value in zip(fallbacks, range(0x80, 0x100), strict=False):
