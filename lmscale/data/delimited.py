@@ -13,8 +13,6 @@ from lmscale.data.cells import field_key, fold
 from lmscale.data.reading import MAX_RECORD_CHARS, MissingFieldError, check_size, read_lines
 from lmscale.errors import UserError
 
-__all__ = ["delimited_rows", "fold", "is_total", "split_line", "split_tabs", "tab_rows"]
-
 HEADER_SEARCH_LINES = 30
 
 _HEADER_CHARS = 2**16

@@ -98,7 +98,3 @@ class DataSettings:
     def lexicons(self) -> dict[str, str]:
         found = {kind: way for kind, way in self.units.items() if way not in ("mined", "capitals")}
         return {kind: path for kind, path in found.items() if kind not in self.unit_fields}
-
-    @property
-    def is_builtin(self) -> bool:
-        return self.source in (None, "builtin")

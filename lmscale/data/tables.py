@@ -8,28 +8,15 @@ from etils import epath
 from lmscale.data.cells import find_field
 from lmscale.data.delimited import delimited_rows
 from lmscale.data.json_records import json_rows
-from lmscale.data.numbers import parse_number, parse_numbers
 from lmscale.data.reading import (
     MAX_NESTING,
     MissingFieldError,
     check_size,
     is_too_long,
     open_bytes,
-    open_text,
     too_deep,
 )
 from lmscale.errors import UserError
-
-__all__ = [
-    "Row",
-    "is_typed",
-    "open_text",
-    "parse_number",
-    "parse_numbers",
-    "placed_rows",
-    "read_rows",
-    "record_format",
-]
 
 
 class Row(NamedTuple):

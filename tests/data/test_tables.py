@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmscale.data import reading
-from lmscale.data.tables import parse_number, parse_numbers, read_rows
+from lmscale.data.numbers import parse_number, parse_numbers
+from lmscale.data.tables import read_rows
 from lmscale.errors import UserError
 
 

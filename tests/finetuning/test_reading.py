@@ -47,7 +47,7 @@ def test_glue_keeps_an_unmatched_quote_and_names_a_broken_line(tmp_path, name):
     second = ("B",) if "B" in GLUE[name][1] else ()
     assert [item.texts for item in found.items["dev"]] == [(text, *second) for text in texts]
     assert found.items["train"][0].answer == GLUE[name][2]
-    with pytest.raises(UserError, match=rf"train.tsv, line {3 - (name == 'CoLA')}: \d+ columns"):
+    with pytest.raises(UserError, match=rf"train.tsv, line {3 - (name == 'CoLA')}: \d+ .*columns"):
         load_material(glue_folder(tmp_path, name, ["One.", "Two\tand\tmore", "Three."]), template())
 
 
@@ -65,7 +65,7 @@ def test_without_files_a_task_is_read_in_the_hubs_layout(tmp_path, monkeypatch):
         (tmp_path / "mnli" / split).mkdir(parents=True)
         table = pyarrow.table({"premise": [split], "hypothesis": ["B"], "label": [2], "idx": [9]})
         pyarrow.parquet.write_table(table, tmp_path / "mnli" / split / "0000.parquet")
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(tmp_path))
+    monkeypatch.setattr("lmscale.data.downloads.Repository.download", lambda *_: tmp_path)
     found = load_material(TaskSettings("mnli", labels=("contradiction", "neutral", "entailment")), template())
     assert pairs(found, "dev_mismatched") == [(("validation_mismatched", "B"), "contradiction")]
 
@@ -112,8 +112,8 @@ def test_a_users_file_is_read_however_it_was_saved(tmp_path, name, content, colu
             "question,context,answer\nWho?,Anna left.,Berg\n",
             "line 2.*does not have the answer",
         ),
-        ("choice", "a.csv", "question,a,b,c,label\nWhich?,x,y,z,1\n", "from 0 or from 1"),
-        ("choice", "a.csv", "question,a,b,label\n1+1,2,1,2\n0+1,2,1,1\n", "a candidate's text"),
+        ("choice", "a.csv", "question,a,b,c,label\nWhich?,x,y,z,1\n", "from 0 or a number from 1"),
+        ("choice", "a.csv", "question,a,b,label\n1+1,2,1,2\n0+1,2,1,1\n", "the choice's text or"),
     ],
 )
 def test_bad_input_is_refused_with_its_place(tmp_path, task, name, content, message):
