@@ -6,6 +6,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from lmscale.families import family
+from lmscale.nested import merge
 
 BASE = {"model": {"layers": 12, "width": 768}}
 LARGE = {"model": {"layers": 24, "width": 1024}}
@@ -48,12 +49,6 @@ def bert_like(
 ) -> ConfigDict:
     """A family with BERT's model and optimizer, but for `changes`."""
     vocabulary = {section: {"vocab_size": vocab_size} for section in ("model", "data")}
-    shared = _over(_over(_BERT, vocabulary), changes)
+    shared = merge(merge(_BERT, vocabulary), changes)
     trial = {"data": {"tokenizer": "wordpiece", "vocab_size": 2048}}
-    return family(name, argument, sizes, shared, tiny=_over(_TINY, tiny or {}), trial=trial, prompted=False)
-
-
-def _over(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    merged = {**lower, **upper}
-    nested = (name for name in lower.keys() & upper.keys() if isinstance(upper[name], Mapping))
-    return merged | {name: _over(lower[name], upper[name]) for name in nested}
+    return family(name, argument, sizes, shared, tiny=merge(_TINY, tiny or {}), trial=trial, prompted=False)

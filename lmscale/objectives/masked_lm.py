@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from lmscale.errors import UserError
-from lmscale.models.heads import apply_head, init_heads, masked_output, with_bias
+from lmscale.models.heads import apply_head, init_heads, masked_output, states_at, with_bias
 from lmscale.models.settings import Execution, ModelSettings
 from lmscale.models.transformer import Params, encode, init_params, output_table
 from lmscale.objectives.base import Batch, Tally, Term, Validated, Variables
@@ -30,10 +30,6 @@ from lmscale.objectives.span_boundary import OFFSET_WIDTH, OFFSETS, SpanBoundary
 from lmscale.scaling.accounting import Workload, count_params, flops_per_token
 
 Output = tuple[Array, Array]  # the chosen places' states and a table, whose product is their logits
-
-
-def at(states: Float[Array, "rows length ..."], places: Int[Array, "rows chosen"]) -> Array:
-    return jax.vmap(lambda row, own: row[own])(states, places)
 
 
 @dataclass(frozen=True)
@@ -80,7 +76,9 @@ class MaskedLM:
 
     def output(self, params: Params, states: Float[Array, "rows length width"], batch: Batch) -> Output:
         """Only the chosen places pass through the head and the output layer."""
-        return masked_output(self.model, params, params["heads"]["masked"], at(states, batch["places"]))
+        return masked_output(
+            self.model, params, params["heads"]["masked"], states_at(states, batch["places"])
+        )
 
     def term(self, output: Output, batch: Batch) -> Term:
         loss = summed_cross_entropy(*output, batch["targets"], self.live_vocab, self._chunk)
@@ -90,7 +88,7 @@ class MaskedLM:
         """The loss on all chosen tokens, and the accuracy on those behind a mask, which cannot be copied."""
         targets = batch["targets"]
         losses = row_losses(*output, targets, self.live_vocab, self._chunk)
-        hidden = (at(batch["tokens"], batch["places"]) == self.mask_id) & (targets != IGNORED)
+        hidden = (states_at(batch["tokens"], batch["places"]) == self.mask_id) & (targets != IGNORED)
         right = hidden & (best_tokens(*output, self.live_vocab) == targets)
         return Tally(losses, (targets != IGNORED).sum(1)), Tally(right.sum(1), hidden.sum(1))
 
@@ -104,14 +102,14 @@ class MaskedLM:
             firsts, lasts = batch["span_firsts"], batch["span_lasts"]
             hidden, bias = SpanBoundary(self.model).apply(
                 {"params": params["aides"]["span_boundary"]},
-                *(at(states, firsts - 1), at(states, lasts + 1), batch["places"] - firsts),
+                *(states_at(states, firsts - 1), states_at(states, lasts + 1), batch["places"] - firsts),
             )
             outputs["boundary"] = with_bias(hidden, output_table(params), bias)  # type: ignore[arg-type]
         return outputs
 
     def _pair_tallies(self, params: Params, states: Array, batch: Batch) -> tuple[Tally, Tally]:
         labels = batch["pair_labels"]
-        logits = apply_head(self.model, params["heads"], "pair", at(states, batch["pair_places"]))
+        logits = apply_head(self.model, params["heads"], "pair", states_at(states, batch["pair_places"]))
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
         counts = (labels != IGNORED).sum(1)
         right = (logits.argmax(-1) == labels).sum(1)

@@ -11,7 +11,7 @@ import optax
 from jax.scipy.special import entr
 from jaxtyping import Array, Bool, Float, Int
 
-from lmscale.models.heads import apply_head, init_heads
+from lmscale.models.heads import apply_head, init_heads, states_at
 from lmscale.models.settings import VOCAB_MULTIPLE, ModelSettings
 from lmscale.models.transformer import TOKEN_TABLES, Params, encode, init_params
 from lmscale.objectives import masked_lm
@@ -52,14 +52,14 @@ def sample(output: Output, live_vocab: int, draws: Float[Array, "rows chosen"]) 
         index = jnp.where((sums > goal[:, None]) & (odds > 0), jnp.arange(odds.shape[-1]), last[:, None]).min(
             -1
         )
-        return index, goal - masked_lm.at(sums - odds, index)
+        return index, goal - states_at(sums - odds, index)
 
     def at_one_place(inputs: tuple[Array, Array]) -> Array:
         logits = jnp.einsum("bd,vd->bv", inputs[0], table.astype(states.dtype)).astype(jnp.float32)
         odds = jax.nn.softmax(jnp.where(jnp.arange(len(table)) < live_vocab, logits, -jnp.inf))
         blocks = odds.reshape(len(odds), -1, VOCAB_MULTIPLE)
         block, rest = passing(blocks.sum(-1), inputs[1])
-        return block * VOCAB_MULTIPLE + passing(masked_lm.at(blocks, block), rest)[0]
+        return block * VOCAB_MULTIPLE + passing(states_at(blocks, block), rest)[0]
 
     places = draws.shape[1]
     together = max(size for size in range(1, 21) if places % size == 0)  # so that few logits exist at once
@@ -104,8 +104,8 @@ class ReplacedTokens:
         original = batch["text"] & ~replaced
         counts, originals = batch["text"].sum(1), original.sum(1)
         share = originals / jnp.maximum(counts, 1)
-        chosen = masked_lm.at(logits, batch["places"])[:, :, None]
-        compared = (masked_lm.at(replaced, batch["places"]))[:, :, None] & original[:, None]
+        chosen = states_at(logits, batch["places"])[:, :, None]
+        compared = (states_at(replaced, batch["places"]))[:, :, None] & original[:, None]
         ranked = jnp.where(compared, (1 + jnp.sign(chosen - logits[:, None])) / 2, 0)
         generator_loss, generator_accuracy = self.generator.tallies(output, batch)
         return {

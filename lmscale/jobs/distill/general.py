@@ -26,7 +26,8 @@ from lmscale.jobs.distill.student import (
     with_teacher,
 )
 from lmscale.jobs.finetune.settings import BERT_RECIPE
-from lmscale.jobs.pretrain import Pretraining, corpus_inputs, existing, shared_corpus
+from lmscale.jobs.inputs import corpus_inputs, existing, shared_corpus
+from lmscale.jobs.pretrain import Pretraining
 from lmscale.jobs.running.base_model import find_base
 from lmscale.jobs.running.course import TrainingJob
 from lmscale.models.transformer import Params
