@@ -13,7 +13,7 @@ from lmscale.errors import UserError
 
 FORMAT_VERSION = 1
 BUDGETS = ("train.steps", "train.tokens", "train.flops")  # the settings that give a run's length
-_MADE_AGAIN = "Delete it and repeat the command that wrote it; nothing is trained again."
+_MADE_AGAIN = "Delete it and repeat the command that wrote it; the checkpoints stay in use."
 
 
 @dataclass(frozen=True)

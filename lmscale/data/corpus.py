@@ -22,7 +22,7 @@ __all__ = ["CleaningSettings", "Corpus", "CorpusSource", "DataSettings", "check_
 
 logger = logging.getLogger(__name__)
 
-BUILD_VERSION = 2  # raise it whenever the same input would give other tokens
+BUILD_VERSION = 3  # raise it whenever the same input would give other tokens
 PADDING = -1
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread most evenly
 _KEYED_IF_SET = ("cased", "phrases", "entities")  # left alone, they are no part of a cached corpus's key
@@ -181,7 +181,7 @@ def prepare_corpus(
         "source": [source.identity for source in located],
         "validation_source": validation and validation.identity,
         "data_dir": None,
-        "tokenizer": tokenizer and tokenizer.fingerprint,
+        "tokenizer": tokenizer.fingerprint if tokenizer else settings.tokenizer,
         "vocab_size": None if tokenizer else settings.vocab_size,
     }
     for kind, path in settings.lexicons.items():

@@ -21,7 +21,7 @@ from lmscale.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-BUILD_VERSION = 1  # raise it whenever the same input would give other tokens
+BUILD_VERSION = 2  # raise it whenever the same input would give other tokens
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 3000
 _PAIRS_AT_ONCE = 20_000
 

@@ -12,7 +12,7 @@ from lmscale import files
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1  # raise it whenever the same input would give other arrays
+VERSION = 2  # raise it whenever the same input would give other arrays
 
 
 def remembered(inputs: Any, make: Callable[[], Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:

@@ -14,10 +14,11 @@ from orbax.checkpoint import v1 as ocp
 
 from lmscale import files, results
 from lmscale.errors import UserError
-from lmscale.models.parts import body, merge
+from lmscale.models.parts import body
 from lmscale.models.settings import ModelSettings
 from lmscale.models.transformer import abstract_params
 from lmscale.models.weights import Weights
+from lmscale.nested import merge
 from lmscale.parallel.sharding import shardings_of
 from lmscale.training.orbax_errors import cause_of, orbax_silenced
 from lmscale.training.step import TrainState

@@ -121,10 +121,11 @@ def _bytes_per_token(model: ModelSettings, tensor: int, execution: Execution, on
     )
 
 
-def require_inference_fits(model: ModelSettings, mesh: Mesh) -> None:
+def require_inference_fits(name: str, model: ModelSettings, mesh: Mesh) -> None:
     needed = 4 * count_params(model).total / (mesh.shape["fsdp"] * mesh.shape["tensor"])
     available = this_machine().memory_bytes
     if needed > 0.9 * available:
         raise UserError(
-            f"The model's weights need {needed / GIB:.1f} GiB on each device, which has {available / GIB:.1f} GiB."
+            f"The weights of {name} need {needed / GIB:.1f} GiB on each device, which has "
+            f"{available / GIB:.1f} GiB. Use more devices, or spread it further with mesh.fsdp."
         )

@@ -126,6 +126,7 @@ def _candidates(
         isolated=train.isolate_documents or workload.packed,
         dropout_rate=model.attention_dropout,
         relative=model.positions == "relative",
+        masked=workload.masked or bool(model.window and not model.causal),
     )
     per_device = math.ceil(train.batch_size / shape.batch_shards)
     if train.micro_batch:

@@ -27,6 +27,8 @@ class Saver:
         context = ocp.Context()
         # Weights hardly compress, and trying would hold another copy of them in memory.
         context.array.saving.use_compression = False
+        # Sharing out an array among its replicas compiles a program for each of them.
+        context.array.saving.min_slice_bytes_for_replica_parallel = 2**24
         context.asynchronous.timeout_secs = TIMEOUT_SECONDS
         # If that failed in the background, the writers would wait for their folders until the timeout.
         context.asynchronous.create_directories_asynchronously = False

@@ -1,6 +1,7 @@
 """The one train step: state in, state out, sharded by `jax.jit`."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, cast
@@ -14,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from lmscale.errors import UserError
-from lmscale.models.parts import merge
+from lmscale.nested import merge
 from lmscale.objectives.base import Batch, Objective, SelfUpdating, Variables
 from lmscale.parallel.sharding import OPTIMIZER_RULES, RULES, shardings_of
 
@@ -155,6 +156,16 @@ class Trainer:
             compiler_options=COMPILER_OPTIONS.get(self.platform),
             out_shardings=(self._shardings, NamedSharding(self.mesh, PartitionSpec())),
         )
+
+    def compile_ahead(self, batch: Batch, pool: Executor) -> None:
+        """The first call of `step` then finds its program ready, or meets the same error."""
+        lowered = self.step.lower(self.abstract_state, batch, np.float32(0), np.uint32(0), np.uint32(0))
+
+        def compile_under_mesh() -> None:
+            with jax.set_mesh(self.mesh):
+                lowered.compile()
+
+        pool.submit(compile_under_mesh)
 
     def _step(
         self, state: TrainState, batch: Batch, rate: Array, seed: Array, number: Array

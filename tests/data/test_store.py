@@ -49,6 +49,7 @@ def test_the_same_content_is_tokenized_once_wherever_it_lies(prepare, jsonl, tex
     "change",
     [
         {"tokenizer": "bytes"},
+        {"tokenizer": "bpe"},
         {"vocab_size": 310},
         {"documents": "paragraph"},
         {"validation_share": 0.3},

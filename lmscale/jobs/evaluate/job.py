@@ -31,6 +31,7 @@ from lmscale.parallel.mesh import MeshSettings, inference_mesh
 from lmscale.report.build import ReportSettings, build_report
 from lmscale.results import Experiment, RunSummary
 from lmscale.scaling.accounting import count_params
+from lmscale.training.memory import require_inference_fits
 
 logger = logging.getLogger(__name__)
 
@@ -122,6 +123,8 @@ def run(request: Request) -> int:
     for source in models:
         source.require_language_model()
     meshes = [inference_mesh(source.model, settings.mesh) for source in models]
+    for source, mesh in zip(models, meshes, strict=True):
+        require_inference_fits(source.origin, source.model, mesh)
     evaluation = _prepare(settings, models, _asked_start_token(request))
     experiment = Experiment("evaluate", request.command, report=dataclasses.asdict(settings.report))
 

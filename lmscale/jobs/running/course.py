@@ -115,7 +115,7 @@ class Course(abc.ABC):
 
     def refresh(self, snapshot: Snapshot) -> Any:
         """A new carried tree in host memory, such as fresh rollouts. The first call comes before any step."""
-        return None
+        raise NotImplementedError
 
     def spent(self, step: int) -> Spent:
         return Spent(self.plan.schedule.tokens_after(step), self.plan.flops_after(step), None)
@@ -153,7 +153,7 @@ class TrainingJob:
     # For each of these settings: a finished run is scored again, without training, when this changes.
     scored_with: Callable[[Sequence[Any]], Sequence[str]] = lambda settings: ["final"] * len(settings)
     # Besides `base`: runs that are meant to differ in one of these may differ in anything, as defaults follow.
-    defaults_follow: Sequence[str] = ("task", "stage", "trained", "from_scratch", "files.student")
+    defaults_follow: Sequence[str] = ()
     keeps_best: bool = False  # its validations may choose a run's weights, so a resumed run cannot move them
 
 

@@ -6,6 +6,7 @@ import functools
 import logging
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -112,7 +113,13 @@ class Run:
         lines = self._lines_up_to(epath.Path(checkpoint).parent.parent, start) if start else []
         if start and start - (logged := lines[-1]["step"] if lines else 0) >= train.log_every:
             logger.warning("%s: metrics.jsonl lacks steps %d to %d.", self.folder.name, logged + 1, start)
-        state = self._state_at(epath.Path(checkpoint) if start else None)
+        hosts.doing("the start of a run", may_take_long=True)
+        with ThreadPoolExecutor(1) as pool:  # The step compiles while the state is drawn or read.
+            if start < steps:
+                batch = self.batch(start + 1)
+                with jax.set_mesh(self._mesh):
+                    self.trainer.compile_ahead(batch, pool)
+            state = self._state_at(epath.Path(checkpoint) if start else None)
         with (
             contextlib.closing(Logbook(self.folder, lines, hosts.is_primary())) as logbook,
             self._saver("checkpoints", train.keep_checkpoints) as saver,
@@ -138,7 +145,6 @@ class Run:
             return loop.run(state, start)
 
     def _state_at(self, checkpoint: epath.Path | None) -> TrainState:
-        hosts.doing("the start of a run", may_take_long=True)
         seed, abstract = self.settings.seed, self.trainer.abstract_state
         needed = not checkpoint or abstract.variables.frozen
         given = self.course.starting_values_for(abstract.variables) if needed else None
@@ -153,11 +159,9 @@ class Run:
             return state
         # No stop is looked for here: the loop takes it after the step, and saves.
         snapshot = dataclasses.replace(self._snapshot(step - 1, state.variables), carry_on=hosts.doing)
-        if (carried := self.course.refresh(snapshot)) is None:
-            return state
         placed = jax.tree.map(
             lambda new, old: jax.make_array_from_callback(old.shape, old.sharding, new.__getitem__),
-            carried,
+            self.course.refresh(snapshot),
             state.variables.carried,
         )
         return state._replace(variables=state.variables._replace(carried=placed))

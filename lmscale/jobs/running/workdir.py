@@ -49,7 +49,7 @@ class RunConfig:
 
     @cached_property
     def identity(self) -> Flat:
-        choosing = ("train.validate_every",) if "task" in self.flat else ()
+        choosing = ("train.validate_every",) if self.declared.keeps_best else ()
         return {
             name: x for name, x in self.flat.items() if name in choosing or not name.startswith(INCIDENTAL)
         }
