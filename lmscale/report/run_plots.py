@@ -1,6 +1,7 @@
 """Runs side by side by name: the curves that their job asks for, and scores that do not go by size."""
 
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -59,7 +60,7 @@ def scores_by_run(runs: Sequence[RunSummary]) -> Iterator[Plot]:
             *((unit * mark.value, unit * (mark.stderr or 0)) for _, mark in own), strict=True
         )
         ax.errorbar(values, range(len(own)), xerr=errors, color=style.PALETTE[0], marker="o", linestyle="")
-        ax.set_yticks(range(len(own)), [name[-30:] for name, _ in own])
+        ax.set_yticks(range(len(own)), [textwrap.fill(name, 30) for name, _ in own])
         ax.set_ylim(len(own) - 0.5, -0.5)
         ax.set_xlabel(task.metric + " (%)" * task.is_fraction)
         if is_finite(baseline := own[0][1].baseline):
