@@ -11,7 +11,7 @@ def get_config(argument: str = "tiny") -> ConfigDict:
         config.train = {"batch_size": 64}
         return config
     config.name = "isoflop-tiny"
-    config.isoflop = {"budgets": (1e10, 2e10, 4e10), "sizes": 4, "spread": 8, "tokens_per_param": 10}
+    config.isoflop = {"budgets": (4e10, 8e10, 1.6e11), "sizes": 4, "spread": 8}
     config.model = {"context": 64}
     config.data = {"tokenizer": "bytes"}
     config.train = {"batch_size": 8, "validation_tokens": 2**15}

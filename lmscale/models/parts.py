@@ -8,7 +8,6 @@ from flax import traverse_util
 
 from lmscale.models.settings import ModelSettings
 from lmscale.models.transformer import Params
-from lmscale.nested import merge as merge
 
 Trained = Literal["all", "head", "adapters", "lora"]
 

@@ -83,9 +83,10 @@ class PackedStage(Stage):
     def lay_out(self, settings: Any, machine: Machine) -> None:
         self.split = load_split(settings.data, self.kind, self.start.framing(), self.start.seen)
         predicted = isinstance(settings, PolicySettings)
+        workload = self.start.workload(self.needs_reference, self.needs_reference, predicted)
         self.plan, self.packing = planning.plan_packed(
             *(settings.model, settings.train, settings.optimizer.name, settings.mesh, machine),
-            self.start.workload(self.needs_reference, self.needs_reference, predicted),
+            replace(workload, masked=self.kind == "preferences"),  # whose answers share their prompt
             [example for _, example in self.split.training],
             settings.epochs or recipes.PAPER_LENGTH[self.name],
             settings.seed,
