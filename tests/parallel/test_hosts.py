@@ -1,38 +1,41 @@
 """Two real processes on loopback, with two devices each."""
 
+import shutil
 import signal
 import socket
 
 import numpy as np
 import pytest
 
-from tests.commands import arguments, finish, metrics, start, summary, wait_until
+from lmscale import cli
+from lmscale.jobs.running import training
+from tests.commands import arguments, finish, metrics, summary
+from tests.interrupted import HURRY, start
 
 # Eleven items and five validation rows fill neither host evenly.
 SETTINGS = {
-    "train__steps": 300,
+    "train__steps": 30,
     "train__validation_tokens": 160,
-    "train__checkpoint_every": 100,
-    "optimizer__learning_rate": 1e-3,
+    "train__checkpoint_every": 20,
+    "optimizer__learning_rate": 1e-2,
     "eval__tasks": "rule_first_letter",
     "eval__shots": "1",
     "eval__limit": 11,
 }
 
 
-def start_both(workdir, *flags, **changes):
+def start_both(workdir, place="", numbers=(None, None), **changes):
+    """Each host that has a number gets that signal at the place."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        cluster = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--processes=2", *flags]
+        cluster = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--processes=2"]
     words = [*arguments(workdir, **SETTINGS | {"mesh__fsdp": 2} | changes), *cluster, "--process_id={index}"]
-    return [start([word.format(index=index) for word in words], devices=2) for index in range(2)]
-
-
-@pytest.fixture(scope="module")
-def alone(tmp_path_factory):
-    workdir = tmp_path_factory.mktemp("alone")
-    finish(start(arguments(workdir, **SETTINGS)))
-    return workdir / "tiny"
+    return [
+        start(
+            [word.format(index=index) for word in words], "" if number is None else place, number or HURRY, 2
+        )
+        for index, number in enumerate(numbers)
+    ]
 
 
 def assert_same_results(run, alone):
@@ -43,35 +46,31 @@ def assert_same_results(run, alone):
         )
 
 
-def test_two_hosts_survive_a_notice_and_a_kill_and_equal_one(tmp_path, alone):
-    run = tmp_path / "tiny"
-    first, second = start_both(tmp_path)
-    wait_until(lambda: len(metrics(run)) > 5, first, second)
-    second.send_signal(signal.SIGTERM)
+def test_two_hosts_survive_notices_and_a_kill_and_equal_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "build_report", lambda workdir: None)
+    assert cli.execute(arguments(tmp_path / "alone", **SETTINGS)) == 0
+    alone, run = tmp_path / "alone/tiny", tmp_path / "both/tiny"
+
+    first, second = start_both(run.parent, "step 3", (None, signal.SIGTERM))
     finish(first, 143), finish(second, 143)
     assert [path.name for path in (run / "checkpoints").iterdir()] == [str(max(metrics(run)))]
 
-    first, second = start_both(tmp_path, "--stall_timeout=60")
-    wait_until(lambda: len(metrics(run)) > 130, first, second)
-    second.kill()
-    second.communicate()
+    first, second = start_both(
+        run.parent, "the evaluation of step 10", (signal.SIGTERM, None), eval__every=10
+    )
+    finish(first, 143), finish(second, 143)
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["10"]
+    assert cli.execute(arguments(shutil.copytree(run.parent, tmp_path / "one"), **SETTINGS)) == 0
+    assert_same_results(tmp_path / "one/tiny", alone)
+
+    first, second = start_both(run.parent, "step 24", (HURRY, signal.SIGKILL))
+    finish(second, -signal.SIGKILL)
     first.communicate(timeout=200)
     assert first.returncode != 0 and summary(run)["status"] == "running"
 
-    first, second = start_both(tmp_path)
+    first, second = start_both(run.parent)
     primary, other = finish(first), finish(second)
     assert "resuming after step" in primary and "Plan for 4" in primary and "Plan for" not in other
-    assert_same_results(run, alone)
-
-
-def test_a_notice_during_evaluation_saves_and_one_host_can_finish(tmp_path, alone):
-    run = tmp_path / "tiny"
-    first, second = start_both(tmp_path, eval__every=50, eval__shots="0,1,2")
-    wait_until(lambda: 50 in metrics(run), first, second)
-    first.send_signal(signal.SIGTERM)
-    finish(first, 143), finish(second, 143)
-    assert [path.name for path in (run / "checkpoints").iterdir()] == ["50"]
-    finish(start(arguments(tmp_path, **SETTINGS)))
     assert_same_results(run, alone)
 
 
@@ -81,12 +80,8 @@ def test_a_workdir_that_one_host_cannot_see_is_refused(tmp_path):
 
 
 def test_a_stalled_host_is_noticed(tmp_path):
-    first, second = start_both(
-        tmp_path, "--stall_timeout=40", train__steps=100_000, train__checkpoint_every=None
-    )
+    first, second = start_both(tmp_path, "step 4", (HURRY, signal.SIGSTOP), eval__tasks="")
     try:
-        wait_until(lambda: len(metrics(tmp_path / "tiny")) > 5, first, second)
-        second.send_signal(signal.SIGSTOP)
         assert "s at step " in finish(first, 1)
     finally:
         second.kill()
