@@ -55,8 +55,13 @@ def kept(run: epath.Path) -> epath.Path:
         return best
     if not (newest := latest(run / "checkpoints")):
         raise UserError(f"{run} has no checkpoint yet.")
-    if metadata(newest).get("has_best"):
+    stored = metadata(newest)
+    if stored.get("has_best"):
         raise UserError(f"{run / 'best'}, which held the run's weights, is gone. {_START_AFRESH}")
+    if stored.get("steps_left") and (summary := results.read_summary(run)) and summary.status == "finished":
+        raise UserError(
+            f"The last checkpoint of {run} is gone. Repeat its command to train those steps again."
+        )
     return newest
 
 

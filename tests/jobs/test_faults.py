@@ -19,7 +19,7 @@ from lmscale.jobs.running import registry, training
 from lmscale.kagnet.cache import remembered
 from lmscale.training import logbook
 from lmscale.training.logbook import Logbook
-from tests.commands import arguments, metrics, summary
+from tests.commands import arguments, metrics, summary, weights
 
 SCORING = {"eval__tasks": "rule_copy", "eval__shots": "0", "eval__limit": 4}
 
@@ -110,6 +110,16 @@ def test_a_full_disk_ends_the_sweep_and_the_same_command_resumes(finished, tmp_p
     assert train(tmp_path, **settings) == 0
     assert metrics(tmp_path / "tiny-seed=0") == metrics(finished / "tiny")
     assert [path.name for path in tmp_path.glob("*/checkpoints/*")] == ["20", "20"]
+
+
+def test_an_earlier_checkpoint_does_not_pass_for_a_lost_last_one(finished, tmp_path):
+    settings = {"train__checkpoint_every": 15, "train__keep_checkpoints": 2, "eval__tasks": ""}
+    assert train(tmp_path, **settings) == 0
+    shutil.rmtree(tmp_path / "tiny/checkpoints/20")
+    with pytest.raises(UserError, match="Repeat its command"):
+        lmscale.load(tmp_path)
+    assert train(tmp_path, **settings) == 0
+    np.testing.assert_array_equal(weights(tmp_path / "tiny"), weights(finished / "tiny"))
 
 
 def test_lost_best_weights_are_not_replaced_by_the_last(finished, tmp_path, monkeypatch, capsys):

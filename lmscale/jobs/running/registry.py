@@ -73,7 +73,9 @@ def begin(run: Run, swept: Sequence[str], held: contextlib.ExitStack) -> str:
         held.enter_context(files.locked(run.folder))
         if config := read_config(run.folder):
             require_same_experiment(run.folder.parent, run.folder.name, run.config, {run.folder.name: config})
-        summary = results.read_summary(run.folder)
+        summary, saved = results.read_summary(run.folder), saved_steps(run.folder / "checkpoints")
+        if summary and summary.status == "finished" and saved and saved[-1] < run.plan.schedule.steps:
+            summary = None  # Its last checkpoint was lost, and an earlier one must not pass for it.
         if summary and (summary.status == "diverged" or summary.scored_with == run.scored_with):
             return summary.status
         for remnant in (*run.folder.glob(files.PARTIAL), *run.folder.glob(f"*/{files.PARTIAL}")):
@@ -83,7 +85,7 @@ def begin(run: Run, swept: Sequence[str], held: contextlib.ExitStack) -> str:
             variant = {name: run.config.flat[name] for name in _swept([_write_config(run)], swept)}
             run.course.save_beside(run.folder)
             results.write_summary(run.folder, _blank_summary(run, variant))
-        elif run.course.trains and not saved_steps(run.folder / "checkpoints"):
+        elif run.course.trains and not saved:
             raise UserError(
                 f"{run.folder} is finished but its checkpoint is gone, so it cannot be scored again. "
                 "--report rebuilds the report from its old scores; delete the folder to train it afresh."

@@ -197,8 +197,8 @@ class Run:
                 saver.close()
 
     def _save(self, saver: Saver, step: int, state: TrainState) -> None:
-        weights = self._weights_id(step, state.variables.params)
-        saver.save(step, state, {"weights": weights, "has_best": bool(self._best())})
+        weights, left = self._weights_id(step, state.variables.params), self.plan.schedule.steps - step
+        saver.save(step, state, {"weights": weights, "steps_left": left, "has_best": bool(self._best())})
 
     def _best(self) -> str:
         return hosts.from_primary(lambda: str(checkpoints.latest(self.folder / "best") or ""))
