@@ -8,6 +8,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 
+from lmscale import runtime
 from lmscale.errors import UserError
 from lmscale.files import cache_dir, fingerprint, is_remote, write_atomically
 from lmscale.launch import bundle
@@ -97,9 +98,8 @@ class Slurm(Backend):
 
     def run(self, command: Sequence[str], cwd: pathlib.Path | None = None) -> str:
         dropped = [_UPSETTING, *[_OF_THE_ALLOCATION] * ("SLURM_JOB_ID" in os.environ)]
-        kept = {
-            name: x for name, x in os.environ.items() if not any(each.fullmatch(name) for each in dropped)
-        }
+        given = runtime.untuned_environment()  # what suits this login node need not suit a GPU node
+        kept = {name: x for name, x in given.items() if not any(each.fullmatch(name) for each in dropped)}
         return run_tool(command, cwd, environment=kept)
 
     def request_stop(self, attempt: str, resource: Resource | None) -> None:

@@ -4,8 +4,9 @@ trap : TERM # the tasks get their own; outlive it, so that they have time to sav
 
 cd "$WORKING_FOLDER" || { echo 2 >"$MAILBOX/job.exit" && exit 2; }
 # The first task to end must not kill one that is still writing. srun returns the highest exit code.
+# Unless told to use CUDA, a JAX that lacks it would train on the CPUs beside the idle GPUs.
 srun --cpus-per-task="$CPUS_PER_GPU" --kill-on-bad-exit=0 --wait=600 --export=ALL \
-  env PYTHONPATH="$CODE${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1 "${ENVIRONMENT[@]}" \
+  env PYTHONPATH="$CODE${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1 JAX_PLATFORMS=cuda,cpu "${ENVIRONMENT[@]}" \
   "$PYTHON" -P -m lmscale "${FLAGS[@]}"
 code=$?
 

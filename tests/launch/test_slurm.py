@@ -16,8 +16,10 @@ def test_the_request_has_one_task_for_each_gpu(slurm):
     # As from an interactive job, in a shell that has defaults for Slurm's commands.
     slurm.environment |= {"SLURM_JOB_ID": "7", "SLURM_CPU_BIND": "mask_cpu:0x3", "SQUEUE_PARTITION": "debug"}
     extra = ("--constraint=a100", "--job-name=mine")
-    code, _ = slurm.run(gpus_per_node=2, partition="gpu", account="lab", time="1-0", sbatch_flags=extra)
-    assert (code, len(slurm.starts)) == (0, 4)
+    slurm.environment["JAX_PLATFORMS"] = "cpu"
+    slurm.set(job='echo "on $JAX_PLATFORMS"')
+    code, output = slurm.run(gpus_per_node=2, partition="gpu", account="lab", time="1-0", sbatch_flags=extra)
+    assert (code, len(slurm.starts)) == (0, 4) and "on cuda" in output
     ((name, flags),) = slurm.events("created")
     expected = {"nodes": "2", "ntasks-per-node": "2", "gres": "gpu:2", "time": "1-0", "signal": "TERM@180"}
     assert flags.items() >= (expected | {"partition": "gpu", "account": "lab", "constraint": "a100"}).items()
