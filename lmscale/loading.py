@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal
 
 from etils import epath
@@ -157,6 +158,8 @@ def _locate(model: epath.PathLike) -> tuple[str, epath.Path]:
         raise UserError(
             "Name a model, as in FILE.py:MODEL: a run's folder, a Hugging Face folder or a hub name."
         )
+    if name.startswith("gs://") and not find_spec("gcsfs"):
+        raise UserError(f"Reading {name} needs gcsfs: pip install 'lmscale[gcs]'.")
     folder = epath.Path(name).expanduser()
     if not folder.exists():
         return name, snapshots.download(name)

@@ -82,3 +82,9 @@ def test_folders_that_are_not_one_model_are_explained(trained, tmp_path):
             find_model(model)
     with pytest.raises(UserError, match="float32 or bfloat16"):
         lmscale.load(trained, precision="float16")
+
+
+def test_a_model_in_a_bucket_names_the_extra_that_it_needs(monkeypatch):
+    monkeypatch.setattr("lmscale.loading.find_spec", lambda _: None)
+    with pytest.raises(UserError, match=r"lmscale\[gcs\]"):
+        find_model("gs://bucket/run")

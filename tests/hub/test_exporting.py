@@ -10,13 +10,15 @@ from etils import epath
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmscale import files
+from lmscale import cli, files
 from lmscale.data.tokenizer import ByteTokenizer, SentencePieceTokenizer
 from lmscale.errors import UserError
 from lmscale.hub.exporting import export_model
+from lmscale.hub.importing import Checkpoint
 from lmscale.loading import find_model
 from lmscale.models.settings import ModelSettings
-from tests.tiny_models import random_weights
+from lmscale.parallel import hosts
+from tests.tiny_models import hub_folder, random_weights
 
 LLAMA = {"positions": "rotary", "norm": "rms", "gated": True, "activation": "silu", "bias": False}
 CORPUS = ["the theatre's there,  and then the   other\n\n\taaaa aaa banana né 漢字 <unk> <0x41> 1234 "] * 20
@@ -175,3 +177,12 @@ def test_an_export_that_was_killed_is_finished_by_the_same_command_and_no_other(
     export_model(random_weights(), ByteTokenizer(), epath.Path(killed))
     whole, finished = ({path.name: path.read_bytes() for path in own.iterdir()} for own in (folder, killed))
     assert finished == whole
+
+
+def test_every_host_reads_the_weights_since_orbax_waits_for_them_all(tmp_path, monkeypatch):
+    read = []
+    monkeypatch.setattr(Checkpoint, "read_weights", lambda checkpoint: read.append(checkpoint.name))
+    monkeypatch.setattr(hosts, "from_primary", lambda _: None)  # as on any host but the first
+    model = hub_folder(tmp_path / "model")
+    assert cli.execute([f"--config=export.py:{model}", f"--workdir={tmp_path / 'export'}"]) == 0
+    assert read == [model] and not (tmp_path / "export").exists()
