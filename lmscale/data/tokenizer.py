@@ -25,6 +25,8 @@ SPECIALS = ("cls", "sep", "mask", "pad")
 SPACE_MARK = "\u2581"  # how SentencePiece writes a space
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 SENTENCE_CHARS = 1024  # SentencePiece's trainer skips longer inputs, so texts are cut to this
+# None of our SentencePiece pieces goes on past the end of a word, and the library is faster on short texts.
+_PART = re.compile(f"{SPACE_MARK}|[^{SPACE_MARK}]{{1,256}} *[^ {SPACE_MARK}]*")
 # Byte-level BPE writes the bytes that do not print as the characters from 256 on.
 BYTE_OF_CHARACTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 
@@ -147,18 +149,18 @@ class SentencePieceTokenizer(Tokenizer):
         return [ids.tolist() for ids in self.encode_documents(texts)]
 
     def encode_documents(self, texts: Sequence[str]) -> list[np.ndarray]:
-        # A literal space mark would decode as a space, so it is spelt in bytes.
-        split_texts = [text.split(SPACE_MARK) for text in texts]
-        parts = [part for split in split_texts for part in split]
+        split_texts = [_PART.findall(text) or [""] for text in texts]
+        parts = [part for split in split_texts for part in split if part != SPACE_MARK]
         threads = min(CORES, len(parts))
         encoded = iter(self._model.encode(parts, return_type="numpy", num_threads=threads) if parts else [])
-        rows = []
-        for split in split_texts:
-            pieces = [next(encoded)]
-            for _ in split[1:]:
-                pieces += [self._space_mark_ids, next(encoded)]
-            rows.append(np.concatenate(pieces, dtype=np.int32) if len(pieces) > 1 else pieces[0])
-        return rows
+        # A literal space mark would decode as a space, so it is spelt in bytes.
+        return [
+            np.concatenate(
+                [self._space_mark_ids if part == SPACE_MARK else next(encoded) for part in split],
+                dtype=np.int32,
+            )
+            for split in split_texts
+        ]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode([int(token) for token in ids if token != self._model.unk_id()])

@@ -1,6 +1,8 @@
 import json
+import random
 
 import pytest
+import sentencepiece
 import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -113,3 +115,12 @@ def test_a_model_that_is_cut_between_two_pieces_is_refused(tmp_path):
         (tmp_path / "tokenizer.model").write_bytes(tokenizer.model_proto[:size])
         with pytest.raises(UserError, match="damaged"):
             load_tokenizer(tmp_path)
+
+
+def test_a_long_text_gets_the_ids_that_the_library_gives_it_whole():
+    rng = random.Random(0)
+    text = "".join(rng.choices(["a", "bc", "é", " ", "    ", "\n", "\t"], k=20_000))
+    tokenizer = SentencePieceTokenizer.train([text], 600)
+    library = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.model_proto)
+    texts = [text, "", " " * 1000, "a" * 1000]
+    assert tokenizer.encode(texts) == library.encode(texts)
