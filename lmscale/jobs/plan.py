@@ -143,7 +143,7 @@ def print_plans(points: Sequence[Point], plans: Mapping[str, Plan], estimates: b
 
 def _remarks(point: Point, plan: Plan) -> list[str]:
     train, remarks = point.settings.train, []
-    if plan.flash_obstacle and plan.machine.platform != "cpu":
+    if plan.flash_obstacle and plan.machine.platform != "cpu" and not plan.model.is_lstm:
         remarks.append(f"Attention in {point.size} runs without the flash kernel: {plan.flash_obstacle}.")
     if plan.filled_share < 0.9:
         remarks.append(
