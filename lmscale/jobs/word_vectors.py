@@ -37,6 +37,7 @@ from lmscale.word_vectors.vectors import WordVectors
 from lmscale.word_vectors.vocabulary import Vocabulary, word_tokenizer
 
 LENGTH = 1000  # of a row, like word2vec's longest sentence
+SMALL_TEXT = 2 * 10**7  # words; the papers' settings are for billions
 _TRAIN = (
     "steps tokens flops batch_size length schedule warmup_steps warmup_fraction decay_end cooldown_fraction "
     "final_rate log_every validate_every validation_tokens checkpoint_every keep_checkpoints"
@@ -73,6 +74,11 @@ class VectorCourse(Course):
             self.notes.append(
                 f"GloVe's tokens are co-occurrence counts, of which it has {self.lesson.tokens:,}."
             )
+            if (
+                settings.objective.full_count >= VectorSettings.full_count
+                and corpus.train_tokens < SMALL_TEXT
+            ):
+                self.notes.append("On so little text GloVe learns far better with objective.full_count=10.")
         if machine.devices > 1:
             self.notes.append("Every device does all the work, so word vectors train no faster than on one.")
 
