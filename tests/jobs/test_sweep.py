@@ -106,6 +106,11 @@ def test_a_setting_need_only_affect_some_runs():
     assert [point.settings.train.cooldown_fraction for point in points] == [0.5, 0.5]
 
 
+def test_a_runs_own_value_stays_its_own_when_the_command_line_repeats_it():
+    (point,) = expand(Request({"runs": [{"name": "a", "seed": 1}]}, epath.Path(), {"seed": "1"}))
+    assert "seed" in point.own
+
+
 def test_a_sweep_is_every_combination():
     points = points_of("gpt2_family.py:small,medium", sweep__seed="0,1", sweep__train__tokens="1e9,25e8")
     assert {(p.size, p.settings.seed, p.settings.train.tokens) for p in points} == {

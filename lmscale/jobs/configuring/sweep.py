@@ -124,7 +124,9 @@ def _merge(cls: type, layers: Sequence[tuple[Flat, bool]]) -> tuple[Flat, list[s
     for layer, is_own in layers:
         for name in _displaced(cls, layer):
             merged.pop(name, None)
-        merged |= {name: (value, is_own) for name, value in typed(cls, layer).items()}
+        for name, value in typed(cls, layer).items():
+            # Repeating a run's own value, as --config.stage does, leaves it the run's own.
+            merged[name] = value, is_own or merged.get(name) == (value, True)
     return {name: value for name, (value, _) in merged.items()}, [name for name in merged if merged[name][1]]
 
 
