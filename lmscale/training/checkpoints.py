@@ -20,7 +20,7 @@ from lmscale.models.transformer import abstract_params
 from lmscale.models.weights import Weights
 from lmscale.nested import merge
 from lmscale.parallel.sharding import shardings_of
-from lmscale.training.orbax_errors import cause_of, orbax_silenced
+from lmscale.training.orbax_errors import cause_of, silence_orbax
 from lmscale.training.step import TrainState
 
 # On a disk Orbax takes the suffix off a folder's name once it is complete; in a bucket it adds the file.
@@ -188,9 +188,9 @@ def _load(checkpoint: _Opened, wanted: dict[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _reading(checkpoint: epath.Path) -> Iterator[None]:
+    silence_orbax()
     try:
-        with orbax_silenced():
-            yield
+        yield
     except UserError:
         raise
     except Exception as error:  # Orbax passes on whatever its storage layer raised.

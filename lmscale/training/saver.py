@@ -12,7 +12,7 @@ from orbax.checkpoint import v1 as ocp
 from lmscale import files
 from lmscale.parallel import hosts
 from lmscale.training import checkpoints
-from lmscale.training.orbax_errors import cause_of, orbax_silenced
+from lmscale.training.orbax_errors import cause_of, silence_orbax
 from lmscale.training.step import TrainState
 
 # Orbax would give up after 20 minutes, in which one host may not get a large model into a bucket.
@@ -24,6 +24,7 @@ class Saver:
 
     def __init__(self, folder: epath.Path, keep: int) -> None:
         self._folder, self._keep = checkpoints.absolute(folder), keep
+        silence_orbax()
         context = ocp.Context()
         # Weights hardly compress, and trying would hold another copy of them in memory.
         context.array.saving.use_compression = False
@@ -59,7 +60,8 @@ class Saver:
     def close(self) -> None:
         with self._pool:
             self._wait()
-            self._checkpointer.close()
+            with self._explaining():  # It raises a save's failure once more.
+                self._checkpointer.close()
 
     def _start(self, number: int, parts: dict[str, Any], metadata: dict[str, Any]) -> None:
         self._wait()
@@ -100,12 +102,8 @@ class Saver:
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
-            with orbax_silenced():
-                yield
+            yield
         except Exception as error:  # Orbax passes on whatever its storage layer raised.
-            for remnant in self._folder.glob(f"*{checkpoints.UNFINISHED}") if hosts.is_primary() else ():
-                with contextlib.suppress(OSError):
-                    remnant.rmtree()
             full = next((number for number in files.NO_ROOM if os.strerror(number) in str(error)), None)
             cause = os.strerror(full) if full else cause_of(error)
             failure = OSError(

@@ -74,6 +74,8 @@ def test_a_failed_write_is_raised_and_the_earlier_checkpoint_survives(folder, st
     try:
         with pytest.raises(OSError, match="Could not write a checkpoint"):
             saver.save(2, state, {})
+            saver.save(3, state, {})
+        with pytest.raises(OSError, match="Could not write a checkpoint"):
             saver.close()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

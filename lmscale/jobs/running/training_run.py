@@ -114,11 +114,12 @@ class Run:
         if start and start - (logged := lines[-1]["step"] if lines else 0) >= train.log_every:
             logger.warning("%s: metrics.jsonl lacks steps %d to %d.", self.folder.name, logged + 1, start)
         hosts.doing("the start of a run", may_take_long=True)
+        batch = functools.lru_cache(maxsize=1)(self.batch)  # The first is asked for twice.
         with ThreadPoolExecutor(1) as pool:  # The step compiles while the state is drawn or read.
             if start < steps:
-                batch = self.batch(start + 1)
+                first = batch(start + 1)
                 with jax.set_mesh(self._mesh):
-                    self.trainer.compile_ahead(batch, pool)
+                    self.trainer.compile_ahead(first, pool)
             state = self._state_at(epath.Path(checkpoint) if start else None)
         with (
             contextlib.closing(Logbook(self.folder, lines, hosts.is_primary())) as logbook,
@@ -130,7 +131,7 @@ class Run:
             loop = Loop(
                 self.trainer,
                 self.plan,
-                self.batch,
+                batch,
                 self.course.spent,
                 self.settings.optimizer.learning_rate,
                 self.settings.seed,
