@@ -3,6 +3,7 @@
 A thread tells the phase from the stacks, so nothing in lmscale is patched.
 """
 
+import gc
 import os
 import pathlib
 import signal
@@ -49,7 +50,9 @@ def _watch(workdir: pathlib.Path, phase: str, lines: int, seconds: float) -> Non
     before, reached = time.process_time(), False
     while True:
         time.sleep(0.01)
+        gc.disable()  # In Python 3.11, a collection lets a thread drop the very frame that is being read.
         place, now = _places().get(phase), time.process_time()
+        gc.enable()
         if place and (reached := reached or lines_in(workdir) >= lines):
             seconds -= now - before
             if seconds < 0:
