@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from lmscale.flags import GROUPS
 from lmscale.jobs.configuring.config_file import JOBS, job_module
+from lmscale.jobs.configuring.fields import Field, describe, fields_of
 from lmscale.jobs.configuring.run_settings import RunSettings
-from lmscale.jobs.configuring.settings import Field, describe, fields_of
 
 INTRODUCTION = """\
 # Settings and flags

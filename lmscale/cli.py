@@ -15,8 +15,8 @@ from etils import epath
 from lmscale import flags, runtime
 from lmscale.errors import Stopped, UserError
 from lmscale.jobs.configuring.config_file import ConfigFile, job_module, load_config, packaged_names
+from lmscale.jobs.configuring.fields import fields_of
 from lmscale.jobs.configuring.request import Request
-from lmscale.jobs.configuring.settings import fields_of
 
 logger = logging.getLogger("lmscale")
 

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from absl import flags as absl_flags
 
 from lmscale.errors import UserError
-from lmscale.jobs.configuring.settings import Field, build, describe, fields_of
+from lmscale.jobs.configuring.fields import Field, build, describe, fields_of
 from lmscale.launch.settings import LaunchSettings
 from lmscale.parallel.cluster import ClusterSettings
 

@@ -1,11 +1,7 @@
 """Running lmscale as users do, on a model small enough to train in a moment."""
 
 import json
-import os
 import pathlib
-import subprocess
-import sys
-import time
 
 import jax
 import numpy as np
@@ -35,14 +31,6 @@ def arguments(workdir, config="gpt2_family.py:tiny", **changes):
     return [f"--config={config}", f"--workdir={workdir}", *overrides]
 
 
-def start(words, devices=1):
-    environment = os.environ | {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("count=8", f"count={devices}")}
-    command = [sys.executable, str(ROOT / "run.py"), *words]
-    return subprocess.Popen(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-
-
 def finish(process, code=0):
     try:
         output = process.communicate(timeout=400)[0]
@@ -50,15 +38,6 @@ def finish(process, code=0):
         process.kill()
     assert process.returncode == code, output
     return output
-
-
-def wait_until(condition, *processes):
-    deadline = time.monotonic() + 400
-    while not condition():
-        assert time.monotonic() < deadline
-        for process in processes:
-            assert process.poll() is None, process.communicate()[0]
-        time.sleep(0.005)
 
 
 def metrics(folder, name="loss"):

@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from lmscale import flags
 from lmscale.errors import UserError
 from lmscale.jobs.configuring.config_file import JOBS, job_module, load_config
-from lmscale.jobs.configuring.settings import fields_of, split_list, typed
+from lmscale.jobs.configuring.fields import fields_of, split_list, typed
 from tests.commands import ROOT
 
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 from flax import linen as nn
 
+from lmscale.jobs.configuring.fields import build
 from lmscale.jobs.configuring.run_settings import MODERN, RunSettings, modern_for_size
-from lmscale.jobs.configuring.settings import build
 from lmscale.models.settings import Execution
 from lmscale.models.transformer import init_params
 from lmscale.objectives.causal_lm import CausalLM

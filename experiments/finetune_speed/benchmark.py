@@ -112,11 +112,11 @@ def main() -> None:
         "--device", choices=("cpu", "gpu"), default="gpu" if shutil.which("nvidia-smi") else "cpu"
     )
     parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
-    parser.add_argument("--steps", type=int, help="that are timed; 5 on a CPU and 100 on a GPU")
+    parser.add_argument("--steps", type=int, help="that are timed; 8 on a CPU and 100 on a GPU")
     parser.add_argument("--side", choices=SIDES, help="time only this one, in this process")
     options = parser.parse_args()
     on_cpu = options.device == "cpu"
-    options.steps, options.untimed = options.steps or (5 if on_cpu else 100), 1 if on_cpu else 10
+    options.steps, options.untimed = options.steps or (8 if on_cpu else 100), 2 if on_cpu else 10
     os.environ |= (
         {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"} if on_cpu else {"CUDA_VISIBLE_DEVICES": "0"}
     )

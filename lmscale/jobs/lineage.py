@@ -13,9 +13,9 @@ from lmscale.finetuning.splits import read_splits
 from lmscale.finetuning.tasks import find_task
 from lmscale.jobs import plan as planning
 from lmscale.jobs import pretrain
+from lmscale.jobs.configuring.fields import Flat, build, flatten
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.configuring.run_settings import RunSettings, modern_for_size
-from lmscale.jobs.configuring.settings import Flat, build, flatten
 from lmscale.jobs.configuring.sweep import expand
 from lmscale.jobs.finetune import job as finetune
 from lmscale.jobs.running.training import conclude, run_stage, run_sweep

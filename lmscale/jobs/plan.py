@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 
 from lmscale.errors import UserError
+from lmscale.jobs.configuring.fields import flatten
 from lmscale.jobs.configuring.request import Request
-from lmscale.jobs.configuring.settings import flatten
 from lmscale.jobs.configuring.sweep import Point, expand
 from lmscale.jobs.running.course import TrainingJob
 from lmscale.parallel.hardware import GIB, PRICE_ASSUMPTION, Target, chip_for, parse_target

@@ -8,7 +8,7 @@ from etils import epath
 
 from lmscale import results
 from lmscale.errors import UserError
-from lmscale.jobs.configuring.settings import build
+from lmscale.jobs.configuring.fields import build
 from lmscale.report.build import ReportSettings, build_report
 
 logger = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ from etils import epath
 from lmscale import files
 from lmscale.data.corpus import Corpus, check_source, prepare_corpus
 from lmscale.errors import UserError
+from lmscale.jobs.configuring.fields import Flat
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.configuring.run_settings import TrainingSettings
-from lmscale.jobs.configuring.settings import Flat
 from lmscale.jobs.inputs import corpus_inputs, existing, shared_corpus
 from lmscale.jobs.running.course import Course, Outcome, Snapshot, TrainingJob
 from lmscale.jobs.running.training import run_sweep

@@ -7,8 +7,8 @@ from etils import epath
 from lmscale import cli
 from lmscale.jobs import lineage, pretrain
 from lmscale.jobs.configuring.config_file import load_config
+from lmscale.jobs.configuring.fields import flatten
 from lmscale.jobs.configuring.request import Request
-from lmscale.jobs.configuring.settings import flatten
 from lmscale.jobs.configuring.sweep import expand
 from lmscale.parallel.mesh import this_machine
 

@@ -12,8 +12,8 @@ from lmscale.alignment.rewards import find_reward
 from lmscale.errors import UserError
 from lmscale.jobs import plan as planning
 from lmscale.jobs.alignment import dpo, ppo, reward, sft
+from lmscale.jobs.configuring.fields import Flat, fields_of, flatten, typed
 from lmscale.jobs.configuring.request import Request
-from lmscale.jobs.configuring.settings import Flat, fields_of, flatten, typed
 from lmscale.jobs.configuring.sweep import expand
 from lmscale.jobs.running.course import TrainingJob
 from lmscale.jobs.running.training import conclude, run_stage

@@ -8,8 +8,8 @@ from lmscale.alignment.settings import RecordSettings, SampleSettings
 from lmscale.errors import UserError, require_positive
 from lmscale.evaluation.settings import EvalSettings
 from lmscale.finetuning.planning import refuse_corpus_settings
+from lmscale.jobs.configuring.fields import Flat, flatten
 from lmscale.jobs.configuring.run_settings import TrainingSettings
-from lmscale.jobs.configuring.settings import Flat, flatten
 from lmscale.jobs.running.base_model import find_base
 from lmscale.models.settings import ModelSettings
 from lmscale.results import BUDGETS

@@ -5,7 +5,7 @@ from typing import Any
 
 from lmscale.data.settings import DataSettings
 from lmscale.errors import UserError
-from lmscale.jobs.configuring.settings import Flat, fields_of
+from lmscale.jobs.configuring.fields import Flat, fields_of
 
 # The settings, the one that they depend on, whether its value lets them work, and how to give it such a value.
 _NEEDS: tuple[tuple[str, str, Callable[[Any], Any], str], ...] = (

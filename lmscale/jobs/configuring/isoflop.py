@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from lmscale.errors import UserError
+from lmscale.jobs.configuring.fields import Flat
 from lmscale.jobs.configuring.run_settings import RunSettings
-from lmscale.jobs.configuring.settings import Flat
 from lmscale.jobs.configuring.vocabulary import planned_model
 from lmscale.scaling.accounting import count_params, flops_per_token
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from etils import epath
 
-from lmscale.jobs.configuring.settings import build, flatten
+from lmscale.jobs.configuring.fields import build, flatten
 
 T = TypeVar("T")
 

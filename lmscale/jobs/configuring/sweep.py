@@ -14,10 +14,10 @@ from typing import Any
 from lmscale import files
 from lmscale.errors import UserError
 from lmscale.jobs.configuring import isoflop
+from lmscale.jobs.configuring.fields import Flat, build, flatten, split_list, typed
 from lmscale.jobs.configuring.idle import refuse_idle
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.configuring.run_settings import MODERN, RunSettings, modern_for_size
-from lmscale.jobs.configuring.settings import Flat, build, flatten, split_list, typed
 from lmscale.results import BUDGETS
 
 MOST_RUNS = 1000

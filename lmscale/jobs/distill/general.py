@@ -13,8 +13,8 @@ from lmscale.data.settings import DataSettings
 from lmscale.errors import UserError
 from lmscale.evaluation.suite import load_suite
 from lmscale.jobs import plan as planning
+from lmscale.jobs.configuring.fields import Flat
 from lmscale.jobs.configuring.run_settings import RunSettings, TrainingSettings
-from lmscale.jobs.configuring.settings import Flat
 from lmscale.jobs.distill.student import (
     LAYER_LOSSES,
     THREE_LOSSES,

@@ -16,8 +16,8 @@ from lmscale.finetuning.settings import TaskSettings
 from lmscale.finetuning.tasks import find_task
 from lmscale.jobs import plan as planning
 from lmscale.jobs import pretrain
+from lmscale.jobs.configuring.fields import Flat, fields_of, flatten, typed
 from lmscale.jobs.configuring.request import Request
-from lmscale.jobs.configuring.settings import Flat, fields_of, flatten, typed
 from lmscale.jobs.configuring.sweep import Point, expand
 from lmscale.jobs.distill import general as distill_general
 from lmscale.jobs.distill import task as distill_task

@@ -11,7 +11,7 @@ from flax import linen as nn
 from flax import traverse_util
 
 from lmscale.errors import UserError
-from lmscale.jobs.configuring.settings import Flat, flatten
+from lmscale.jobs.configuring.fields import Flat, flatten
 from lmscale.jobs.running.base_model import Base, find_base
 from lmscale.models.settings import ModelSettings
 from lmscale.models.transformer import Params, abstract_params

@@ -22,7 +22,7 @@ from lmscale.finetuning.settings import FileSettings
 from lmscale.finetuning.splits import DEV
 from lmscale.finetuning.starting import kept_heads
 from lmscale.finetuning.tasks import find_task
-from lmscale.jobs.configuring.settings import Flat
+from lmscale.jobs.configuring.fields import Flat
 from lmscale.jobs.distill.student import (
     LAYER_LOSSES,
     THREE_LOSSES,

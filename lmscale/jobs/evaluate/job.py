@@ -21,8 +21,8 @@ from lmscale.errors import UserError
 from lmscale.evaluation.methods import Generate, Perplexity
 from lmscale.evaluation.stops import stop_table
 from lmscale.evaluation.suite import EvalSettings, Suite, load_suite
+from lmscale.jobs.configuring.fields import flatten
 from lmscale.jobs.configuring.request import Request
-from lmscale.jobs.configuring.settings import flatten
 from lmscale.jobs.evaluate import workdir as evaluate_workdir
 from lmscale.jobs.running.score_table import print_scores
 from lmscale.loading import Precision, Source, find_model, short_names

@@ -10,8 +10,8 @@ from lmscale.finetuning.objective import Trained
 from lmscale.finetuning.planning import refuse_corpus_settings
 from lmscale.finetuning.settings import SHAPE_OPTIONS, TaskSettings
 from lmscale.finetuning.tasks import Task, find_task
+from lmscale.jobs.configuring.fields import Flat, flatten
 from lmscale.jobs.configuring.run_settings import TrainingSettings
-from lmscale.jobs.configuring.settings import Flat, flatten
 from lmscale.jobs.running.base_model import Base, find_base
 from lmscale.models.settings import ModelSettings
 from lmscale.results import BUDGETS

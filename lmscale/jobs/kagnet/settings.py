@@ -7,8 +7,8 @@ from lmscale.errors import UserError, require_positive
 from lmscale.finetuning.settings import TaskSettings
 from lmscale.finetuning.shapes.choice import Choice
 from lmscale.finetuning.tasks import find_task
+from lmscale.jobs.configuring.fields import Flat
 from lmscale.jobs.configuring.run_settings import TrainingSettings
-from lmscale.jobs.configuring.settings import Flat
 from lmscale.kagnet import builtin
 from lmscale.kagnet.settings import GraphFileSettings, GraphSettings, NetworkSettings
 

@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 
 from lmscale.data.tokenizer import Tokenizer
-from lmscale.jobs.configuring.settings import Flat, flatten
+from lmscale.jobs.configuring.fields import Flat, flatten
 from lmscale.loading import Source, find_model
 from lmscale.models.parts import Trained, split
 from lmscale.models.settings import ModelSettings

@@ -15,8 +15,8 @@ from jax.sharding import Mesh, NamedSharding
 from lmscale.data.forms import written_forms
 from lmscale.data.tokenizer import Tokenizer
 from lmscale.evaluation.model import Model
+from lmscale.jobs.configuring.fields import Flat
 from lmscale.jobs.configuring.run_settings import TrainingSettings
-from lmscale.jobs.configuring.settings import Flat
 from lmscale.objectives.base import Batch, Objective, SelfUpdating, Variables
 from lmscale.parallel.mesh import Machine
 from lmscale.results import Curve, Score, Table

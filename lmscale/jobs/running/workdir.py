@@ -11,7 +11,7 @@ from etils import epath
 from lmscale import files, results
 from lmscale.errors import UserError
 from lmscale.jobs.configuring.config_file import job_module
-from lmscale.jobs.configuring.settings import Flat, fields_of, flatten
+from lmscale.jobs.configuring.fields import Flat, fields_of, flatten
 from lmscale.jobs.running.course import TrainingJob
 from lmscale.results import BUDGETS
 
