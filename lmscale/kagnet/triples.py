@@ -109,7 +109,8 @@ def _relation_first(path: epath.Path) -> Iterator[tuple[str, str, str]]:
 def _table(path: epath.Path) -> Iterator[tuple[str, str, str]]:
     for line, fields in read_rows(path, COLUMNS, others=False):
         triple = _checked([fields[name] for name in COLUMNS], path, line)
-        yield from _from_addresses(*triple) if triple[1].startswith("/r/") else [triple]
+        addressed = triple[0].startswith("/c/") and triple[1].startswith("/r/")
+        yield from _from_addresses(*triple) if addressed else [triple]
 
 
 def _checked(cells: Sequence[Any], path: epath.Path, line: int) -> tuple[str, str, str]:

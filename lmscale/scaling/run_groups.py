@@ -9,18 +9,22 @@ from lmscale.errors import UserError
 DATA_COLUMNS = ("data", "dataset", "dataset_name", "corpus", "tokenizer")
 
 
-def setting_value(text: str) -> str | float:
+def setting_value(column: str, text: str) -> str | float:
     """The same for 0.001, 1e-3 and 0,001."""
+    if fold(column) in DATA_COLUMNS:  # names, so 2023.1 is not 2023.10
+        return fold(text)
     try:
         return parse_number(text, "")
     except UserError:
         return fold(text)
 
 
-def spelt_alike(texts: Sequence[str]) -> list[str]:
+def spelt_alike(column: str, texts: Sequence[str]) -> list[str]:
     """Each value as it is first spelt."""
     firsts: dict[str | float, str] = {}
-    spelt = {text: firsts.setdefault(setting_value(text), fold(text)) for text in dict.fromkeys(texts)}
+    spelt = {
+        text: firsts.setdefault(setting_value(column, text), fold(text)) for text in dict.fromkeys(texts)
+    }
     return [spelt[text] for text in texts]
 
 

@@ -77,8 +77,11 @@ def read(path: epath.Path, columns: Columns, where: Sequence[str] = (), drop_hig
     header = _Header(path, list(records[0].fields), columns)
     for condition in where:
         column, _, value = condition.partition("=")
-        key, wanted = header.require(column, "where"), setting_value(value)
-        if not (records := [record for record in records if setting_value(_text(record, key)) == wanted]):
+        key = header.require(column, "where")
+        wanted = setting_value(key, value)
+        if not (
+            records := [record for record in records if setting_value(key, _text(record, key)) == wanted]
+        ):
             raise UserError(f"{path} has no row with {condition}. Write --config.where=COLUMN=VALUE.")
 
     def name(record: Row) -> str:
@@ -111,7 +114,8 @@ def read(path: epath.Path, columns: Columns, where: Sequence[str] = (), drop_hig
 
     chosen = [header.require(name, "columns.group") for name in columns.group]
     groups = {
-        key: spelt_alike([_text(record, key) for record, _ in usable]) for key in (*header.others, *chosen)
+        key: spelt_alike(key, [_text(record, key) for record, _ in usable])
+        for key in (*header.others, *chosen)
     }
     keys, notes = separating(groups, [(row.params, row.tokens) for _, row in usable], chosen)
     rows = [

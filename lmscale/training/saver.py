@@ -34,7 +34,7 @@ class Saver:
         # If that failed in the background, the writers would wait for their folders until the timeout.
         context.asynchronous.create_directories_asynchronously = False
         with self._explaining():
-            self._latest = hosts.from_primary(self._retire_old)
+            self._latest = hosts.from_primary(lambda: max(checkpoints.saved_steps(self._folder), default=0))
             self._checkpointer = ocp.training.Checkpointer(
                 self._folder,
                 context=context,
@@ -83,8 +83,8 @@ class Saver:
         if writing:
             writing.result()
 
-    def _retire_old(self) -> int:
-        """Returns the latest number. Orbax's own retention syncs no metadata first, and deletes in place."""
+    def _retire_old(self) -> None:
+        """Orbax's own retention syncs no metadata first, and deletes in place."""
         numbers = checkpoints.saved_steps(self._folder)
         if numbers and not files.is_remote(self._folder):
             for parent, _, names in os.walk(self._folder / str(numbers[-1])):
@@ -97,7 +97,6 @@ class Saver:
             else:
                 old = old.rename(old.with_name(old.name + checkpoints.UNFINISHED))
             old.rmtree()
-        return numbers[-1] if numbers else 0
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:

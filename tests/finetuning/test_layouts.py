@@ -18,6 +18,7 @@ SENTENCES = [(("Anna", "left"), ("B-PER", "O")), (("Oslo", ","), ("B-LOC", "O"))
     ("name", "content"),
     [
         ("a.tsv", "tags\ttokens\tnote\nB-PER O\tAnna left\tok\nB-LOC O\tOslo ,\tok\n"),
+        ("a.txt", "word tag ner\nAnna NNP B-PER\nleft VBD O\n\nOslo NNP B-LOC\n, , O\n"),
         ("a.tsv", "tokens\ttags\nAnna\tB-PER\nleft\tO\n\nOslo\tB-LOC\n,\tO\n"),
         (
             "a.tsv",
@@ -45,6 +46,13 @@ def test_words_to_be_tagged_in_any_layout(tmp_path, content):
     settings = TaskSettings("tags", FileSettings(predict=write(tmp_path / "a.tsv", content)))
     items = read_splits(TASKS["tags"], settings, trains=False).items["predict"]
     assert [item.texts for item in items] == [words for words, _ in SENTENCES]
+
+
+def test_tags_without_prefixes_are_read_though_an_earlier_column_has_chunks(tmp_path):
+    found = material(
+        tmp_path / "a.conll", "Anna NNP B-NP PER\nleft VBD B-VP O\n\nOslo NNP B-NP LOC\n", "tags"
+    )
+    assert set(found.shape.labels) == {"PER", "LOC", "O"}
 
 
 def test_one_tag_in_lower_case_does_not_end_the_scoring_of_entities(tmp_path):

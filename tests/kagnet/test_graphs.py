@@ -157,3 +157,9 @@ def test_a_schema_has_every_pairs_best_path_first(tmp_path):
         assert [(words[0], words[-1]) for words in paths] == [("adult", "office"), ("glue", "office")]
         assert np.argwhere(office["links"]).tolist() == [[0, 1], [1, 0]]
         assert (schemas["pairs"][0, 1:] == NONE).all()
+
+
+def test_a_table_may_name_only_its_relations_by_address(tmp_path):
+    path = epath.Path(tmp_path / "triples.csv")
+    path.write_text("head,relation,tail\ndog,/r/IsA,animal\n/c/en/cat,/r/IsA,/c/en/pet\n")
+    assert set(read_triples(path).concepts) == {"dog", "animal", "cat", "pet"}

@@ -108,6 +108,12 @@ def test_a_setting_is_one_however_its_number_is_written(read):
     assert len(read(text, where=("lr=1e-3",)).rows) == 3
 
 
+def test_corpora_whose_names_look_like_one_number_stay_apart(read):
+    text = "params,tokens,loss,dataset\n1e6,1e9,3,2023.1\n2e6,1e9,2,2023.10\n"
+    assert [row.group["dataset"] for row in read(text).rows] == ["2023.1", "2023.10"]
+    assert len(read(text, where=("dataset=2023.1",)).rows) == 1
+
+
 def test_a_field_that_the_first_record_lacks_still_separates_runs(read):
     text = (
         '{"params": 1e6, "tokens": 1e9, "loss": 3}\n{"params": 1e6, "Tokens": 1e9, "loss": 2, "data": "code"}'

@@ -43,6 +43,13 @@ def folder(tmp_path, state):
     return epath.Path(tmp_path)
 
 
+def test_a_run_that_saves_nothing_deletes_nothing(folder, state):
+    shutil.copytree(folder / "1", folder / "2")
+    with contextlib.closing(Saver(folder, keep=1)) as saver:
+        saver.save(2, state, {})
+    assert saved_steps(folder) == [1, 2]
+
+
 @pytest.mark.parametrize("shape", [(1, 2, 1), (1, 1, 1)])
 def test_another_mesh_reads_the_same_values(folder, state, shape):
     restored = restore_state(folder / "1", trainer_of(SETTINGS, shape).abstract_state)

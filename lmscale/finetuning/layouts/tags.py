@@ -107,6 +107,8 @@ def _header(split: Split, opening: Sequence[Line]) -> tuple[int, int, int | None
     tags = [split.columns.label] if split.columns.label else _TAGS
     for index, (number, cells) in enumerate(opening[:5]):
         word, tag = column(cells, words), column(cells, tags)
+        if word == 0 and not split.columns.label and cells[-1].casefold() in ("tag", "label", "ner"):
+            tag = len(cells) - 1  # In "word tag ner", the second holds parts of speech.
         if word is not None and tag is not None and word != tag:
             return number, word, tag
         is_lone = index == 0 and not split.labelled and not any(map(CHUNK_TAG.fullmatch, cells[1:]))
@@ -123,7 +125,7 @@ def _check_order(path: epath.Path, sentences: Sequence[Sequence[Line]], labelled
     counts = all(cells[0] == str(n) for own in sentences[:5] for n, (_, cells) in enumerate(own, 1))
     if counts and len(lines) > 1:
         fault = "the first column numbers the words"
-    elif labelled and any(has_tags) and not has_tags[-1]:
+    elif labelled and any(has_tags) and not has_tags[-1] and "O" not in columns[-1]:
         fault = f"the tags seem to be in column {has_tags.index(True) + 1} of {len(columns)}"
     elif labelled and any(" " in tag for tag in columns[-1]):
         fault = "the last column holds spaces, so it is no single tag"
