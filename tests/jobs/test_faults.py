@@ -109,7 +109,8 @@ def test_a_full_disk_ends_the_sweep_and_the_same_command_resumes(finished, tmp_p
     assert (tmp_path / "tiny-seed=0/checkpoints/10").exists() and not (tmp_path / "tiny-seed=1").exists()
     assert train(tmp_path, **settings) == 0
     assert metrics(tmp_path / "tiny-seed=0") == metrics(finished / "tiny")
-    assert [path.name for path in tmp_path.glob("*/checkpoints/*")] == ["20", "20"]
+    # Only a save that is known to be on the disk retires the one before.
+    assert sorted(path.name for path in tmp_path.glob("*/checkpoints/*")) == ["10", "20", "20"]
 
 
 def test_an_earlier_checkpoint_does_not_pass_for_a_lost_last_one(finished, tmp_path):
