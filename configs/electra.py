@@ -28,6 +28,6 @@ def get_config(argument: str = "") -> ConfigDict:
         "model": {"pooler": None},
         "objective": {"name": "replaced", "masking": {"mask_share": 0.85, "random_share": 0.0}},
     }
-    return bert_like(
-        "electra", argument, SIZES, 30522, changes, {"objective": {"masking": {"generator_share": 0.5}}}
-    )
+    # With learned positions, a model this small never gets past token frequencies.
+    tiny = {"model": {"positions": "rotary"}, "objective": {"masking": {"generator_share": 0.5}}}
+    return bert_like("electra", argument, SIZES, 30522, changes, tiny)

@@ -9,12 +9,14 @@ from etils import epath
 
 from lmscale import cli, results
 from lmscale.data import builtin
+from lmscale.errors import UserError
 from lmscale.jobs.configuring.request import Request
 from lmscale.jobs.configuring.sweep import expand
 from lmscale.jobs.distill import general as distill_general
 from lmscale.jobs.distill import job as distill
 from lmscale.jobs.distill import student as distill_student
 from lmscale.jobs.running.base_model import Base, find_base
+from lmscale.jobs.running.workdir import RunConfig, require_same_experiment
 from lmscale.models.settings import Execution
 from lmscale.models.transformer import encode
 from lmscale.parallel.mesh import this_machine
@@ -192,3 +194,14 @@ def test_mistakes_are_named_before_anything_is_trained(home, tmp_path, capsys, t
     assert execute(home / teacher, tmp_path / "out", text | settings) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.glob("out/*/checkpoints"))
+
+
+@pytest.mark.parametrize("job", ["distill_general", "distill_task"])
+def test_a_sweep_with_and_without_the_teacher_can_be_resumed(job):
+    runs = {
+        name: RunConfig("student", {"alone": alone}, f"the weights of {name}", 8, ["alone"], ["alone"], job)
+        for name, alone in (("taught", False), ("alone", True))
+    }
+    require_same_experiment(epath.Path("workdir"), "taught", runs["taught"], runs)
+    with pytest.raises(UserError, match="different experiment"):
+        require_same_experiment(epath.Path("workdir"), "taught", runs["alone"], runs)

@@ -165,5 +165,5 @@ JOB = TrainingJob(
     courses,
     lambda settings: corpus_inputs(settings.data) + existing([settings.base, settings.files.student]),
     defaults,
-    defaults_follow=("stage", "from_scratch", "files.student"),
+    defaults_follow=("stage", "alone", "from_scratch", "files.student"),
 )

@@ -186,6 +186,6 @@ JOB = TrainingJob(
     finetune.local_inputs,
     defaults,
     finetune.scored_with,
-    defaults_follow=("task", "stage", "trained", "from_scratch", "files.student"),
+    defaults_follow=("task", "stage", "alone", "trained", "from_scratch", "files.student"),
     keeps_best=True,
 )
